@@ -42,6 +42,14 @@ class Guard:
         try:
             function(*args)
         except Exception as error:  # noqa: BLE001
-            self.warn(job, f"{job} failed, and training goes on without it. {type(error).__name__}: {error}")
+            self.warn_of_fault(job, error)
             return False
         return True
+
+    def warn_of_fault(self, job: str, error: Exception) -> None:
+        self.warn(job, f"{job} failed, and training goes on without it. {type(error).__name__}: {error}")
+
+
+class SilentGuard(Guard):
+    def warn(self, topic: str, message: str) -> None:
+        pass

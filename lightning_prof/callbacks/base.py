@@ -67,7 +67,7 @@ class ProfilerCallback(Callback):
             return
         if (earlier := session_of(trainer)) is not None:  # a stage was started from inside another
             earlier.abandon()
-        session = Session(trainer, SharedOptions.agreed_by(ours), ours, [callback._handoff for callback in ours])
+        session = Session(trainer, SharedOptions.agreed_by(ours), ours)
         session.open([tool for callback in _active(ours, session) for tool in callback._tools(session)])
         self._session = session
 

@@ -89,7 +89,7 @@ class _CallProfiler(WindowTool, Listener):
         self._running = False
 
     def prepare(self) -> bool:
-        if _python_profiler_is_active() or is_a(self.session.probe.user_profiler(), "AdvancedProfiler"):
+        if _python_profiler_is_active() or is_a(self.session.probe.user_profiler, "AdvancedProfiler"):
             return self.stand_aside(_TAKEN)
         return True
 
@@ -108,7 +108,7 @@ class _CallProfiler(WindowTool, Listener):
         if node.path == OWN_WORK:
             self._pause()
 
-    def left(self, node: Node, resumed: Node) -> None:
+    def left(self, node: Node) -> None:
         if node.path == OWN_WORK:
             self._resume()
 

@@ -40,7 +40,8 @@ class FirstBatchTool(Tool):
         if self._done or batch is None:
             return
         kept = batch if self._batch is None else self._batch
-        self._done, self._batch, self.idle_until = True, None, NEVER
+        self._done, self._batch = True, None
+        self.sleep_until(NEVER)
         with self.session.own_work():
             self.use(kept)
 

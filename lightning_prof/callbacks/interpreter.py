@@ -46,7 +46,7 @@ class Recompiles(Tool):
     def step_begins(self, step: int) -> None:
         if step >= self.session.options.warmup_steps:
             self._take_new_records()
-            self.idle_until = NEVER
+            self.sleep_until(NEVER)
 
     def in_background(self) -> None:
         for record in self._take_new_records() if self.idle_until else ():

@@ -19,6 +19,7 @@ from lightning_prof.callbacks.phase_peaks import PhasePeaks
 from lightning_prof.callbacks.probe import is_a
 from lightning_prof.callbacks.session import Session
 from lightning_prof.callbacks.tool import NEVER, Tool
+from lightning_prof.recording.device import CudaDevice
 from lightning_prof.recording.recorder import Listener
 from lightning_prof.recording.tree import Node
 
@@ -82,7 +83,7 @@ class _Audit(Tool):
     def set_up(self) -> None:
         # After `fit`, people call `test` and then read the counters, so only `fit` may reset them.
         session = self.session
-        self.gauge = session.gauge = Gauge(session.device, may_reset=session.stage == "fit")
+        self.gauge = Gauge(session.device, may_reset=session.stage == "fit")
 
     def start(self) -> None:
         self.gauge.read()
@@ -114,7 +115,7 @@ class _Audit(Tool):
         if step >= _STEPS_ALL_READ and not self.gauge.peak.was_reset:
             step_s = max(now - self._read_at[1], 1e-9) / (step - self._read_at[0])
             dense_enough = max(step / 32, min(_READ_AT_MOST_EVERY_S / step_s, step / 6))  # to see growth
-            self.idle_until = step + min(dense_enough, _READ_EVERY_S / step_s, _READ_EVERY_STEPS)
+            self.sleep_until(step + min(dense_enough, _READ_EVERY_S / step_s, _READ_EVERY_STEPS))
         self._read_at = (step, now)
 
     def _take_census(self, step: int) -> None:
@@ -128,6 +129,12 @@ class _Audit(Tool):
 
     def epoch_ended(self) -> None:
         self.gauge.read()
+
+    def extra_pass_begins(self) -> None:
+        self.gauge.read()
+
+    def extra_pass_ended(self) -> None:
+        self.gauge.forget_since_last_read()
 
     def in_background(self) -> None:
         self.gauge.read_workers()
@@ -210,9 +217,9 @@ class _GradientCount(Tool, Listener):
         if step == 0:
             self.session.recorder.listen(self)
         else:
-            self.idle_until = NEVER
+            self.sleep_until(NEVER)
 
-    def left(self, node: Node, resumed: Node) -> None:
+    def left(self, node: Node) -> None:
         if node.path == "gradient/backward":
             self._audit.count_parts()
 
@@ -221,7 +228,7 @@ class _Snapshot(Tool):
     job = "the memory snapshot"
 
     def set_up(self) -> None:
-        self._cuda = self.session.gauge.cuda if self.session.gauge else None
+        self._cuda = self.session.device if isinstance(self.session.device, CudaDevice) else None
         if self._cuda is not None:
             self._cuda.record_allocations(_SNAPSHOT_ENTRIES)
 

@@ -6,7 +6,6 @@ import sys
 from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -16,8 +15,7 @@ from lightning_prof.callbacks.tool import Tool
 from lightning_prof.callbacks.torch_profiler import before_another_starts, other_profiler
 from lightning_prof.callbacks.window import AT_SET_UP, WindowCallback, WindowTool
 from lightning_prof.recording.device import CudaDevice
-from lightning_prof.recording.marks import this_thread
-from lightning_prof.recording.nvtx_ranges import CAPTURE_RANGE, ThreadRanges, nvtx_switch
+from lightning_prof.recording.nvtx_ranges import CAPTURE_RANGE, nvtx_switch
 
 
 class NVTXWindow(WindowCallback):
@@ -116,7 +114,7 @@ class _NsightRange(WindowTool):
         return True
 
     def _emit_autograd_ranges(self) -> None:
-        self.session.free_torch_profiler()
+        self.session.tools.tell("free_torch_profiler")
         if reason := other_profiler(self.session.probe):
             self._warn("autograd", f"sends no autograd ranges, because {reason}.")
             return
@@ -126,10 +124,6 @@ class _NsightRange(WindowTool):
 
     def begin(self) -> None:
         self._opened.enter_context(self.session.nvtx.sending())
-        if not self.session.recording and this_thread.recorder is None:  # the user's phases during set-up
-            ranges: Any = ThreadRanges()
-            this_thread.recorder = ranges
-            self._opened.callback(self.session.forget_outer_recorder, ranges)
 
     def end(self, failed: bool) -> None:
         try:

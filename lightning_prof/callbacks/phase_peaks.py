@@ -100,7 +100,6 @@ class PhasePeaks(Tool, Listener):
         # The second update is the first that meets optimizer state and old gradients.
         self._steps = 2 * self.session.trainer.accumulate_grad_batches if self.session.stage == "fit" else 2
         self.session.recorder.listen(self)
-        self.session.free_torch_profiler = self._give_way
 
     def step_begins(self, step: int) -> None:
         self._in_steps = step < self._steps
@@ -123,7 +122,7 @@ class PhasePeaks(Tool, Listener):
             self._to_measure.remove(top)
             self._open()
 
-    def left(self, node: Node, resumed: Node) -> None:
+    def left(self, node: Node) -> None:
         self._boundary()
 
     def _boundary(self, path: str | None = None) -> None:
@@ -144,11 +143,11 @@ class PhasePeaks(Tool, Listener):
             self._blocked = reason
             return
         else:
-            self._meter = _HostMeter(self._audit.count_parts(), self._give_way)
+            self._meter = _HostMeter(self._audit.count_parts(), self.free_torch_profiler)
         session.slowing_captures += 1
         session.span.captured = True
 
-    def _give_way(self) -> None:
+    def free_torch_profiler(self) -> None:
         if isinstance(self._meter, _HostMeter):
             self._blocked = "a trace needed torch's profiler. Start the trace after the first steps"
             self._finish_stretch()

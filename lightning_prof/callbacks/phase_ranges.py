@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from lightning_prof.callbacks.tool import Tool
-from lightning_prof.recording.nvtx_ranges import NvtxRanges, nvtx_switch
+from lightning_prof.recording.marks import ranges_only, this_thread
+from lightning_prof.recording.nvtx_ranges import NvtxRanges, nvtx_everywhere
 
 if TYPE_CHECKING:
     from lightning_prof.callbacks.session import Session
@@ -17,18 +17,26 @@ class PhaseRanges(Tool):
 
     def __init__(self, session: "Session") -> None:
         super().__init__(session)
-        self._requests = int(bool(nvtx_switch() and find_spec("nvtx")))
+        self._requests = int(nvtx_everywhere())
         self._ranges: NvtxRanges | None = None
+        self._follows_set_up = False
 
     @contextmanager
     def sending(self) -> Iterator[None]:
         self._requests += 1
         self._follow_requests()
+        if not self.session.recording and this_thread.recorder is None:  # the user's phases during set-up
+            this_thread.recorder, self._follows_set_up = ranges_only(), True
         try:
             yield
         finally:
+            self.end_set_up()
             self._requests -= 1
             self._follow_requests()
+
+    def end_set_up(self) -> None:
+        if self._follows_set_up:
+            this_thread.recorder, self._follows_set_up = None, False
 
     def start(self) -> None:
         self._follow_requests()
@@ -46,6 +54,5 @@ class PhaseRanges(Tool):
             recorder.listen(self._ranges)
         elif not wanted and self._ranges is not None:
             recorder.unlisten(self._ranges)
-            while self._ranges.depth:
-                self._ranges.pop()
+            self._ranges.close()
             self._ranges = None

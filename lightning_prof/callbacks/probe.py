@@ -5,30 +5,20 @@ All that depends on Lightning's action names or private fields is in this module
 """
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, cast
 
-from lightning.pytorch.profilers import Profiler
 from torch.compiler import is_dynamo_compiling
 
 from lightning_prof._phases import STAGE_PHASE, top_of
 from lightning_prof.callbacks.patches import Patches, between
+from lightning_prof.callbacks.stand_in import Context, DelegatingStandIn, StandIn
 from lightning_prof.recording.marks import Mark, clean_name, phase
+from lightning_prof.recording.tree import Node
 
 if TYPE_CHECKING:
     from lightning_prof.callbacks.session import Session
 
-_Context = AbstractContextManager[Any]
-
-
-class _Untimed:
-    """`nullcontext` with no Python call, as twenty actions a step get it. `"".format` ignores its arguments."""
-
-    __enter__ = __exit__ = staticmethod("".format)
-
-
-_UNTIMED: _Context = _Untimed()  # type: ignore[assignment]
 _HOOK_PREFIX = {"fit": "on_train", "validate": "on_validation", "test": "on_test", "predict": "on_predict"}
 _FETCHES = {
     "train_dataloader_next": "gradient",
@@ -64,113 +54,72 @@ def is_a(instance: object, class_name: str) -> bool:
 
 
 def session_of(trainer: Any) -> "Session | None":
-    return trainer.profiler.session if isinstance(trainer.profiler, Probe) else None
+    return trainer.profiler.session if isinstance(trainer.profiler, StandIn) else None
 
 
 def _automatic(path: str) -> Mark:
     return Mark(clean_name(path), automatic=True)
 
 
-class _Action:
-    """An action that moves the session on as it starts or ends."""
+class _Calls:
+    """A context made of two callables, with no Python call of its own: a step enters twenty."""
 
-    def __init__(self, inner: _Context, starts: Callable[[], object] | None, ends: Callable[[], object] | None = None):
-        self._inner, self._starts, self._ends = inner, starts, ends
+    __slots__ = ("__enter__", "__exit__")
 
-    def __enter__(self) -> None:
-        if self._starts is not None:
-            self._starts()
-        self._inner.__enter__()
-
-    def __exit__(self, *failure: Any) -> None:
-        self._inner.__exit__(*failure)
-        if self._ends is not None and failure[0] is None:
-            self._ends()
+    def __init__(self, on_enter: Callable[[], object], on_exit: Callable[..., object]) -> None:
+        self.__enter__, self.__exit__ = on_enter, on_exit
 
 
-class _Transfer:
-    """A batch transfer, which has one action name in every loop. Outside a step, it is validation's."""
-
-    def __init__(self, session: "Session", child: str = "") -> None:
-        self._session = session
-        self._own = self._open = _automatic(f"{STAGE_PHASE[session.stage]}/transfer/{child}")
-        self._in_validation = _automatic(f"validation/transfer/{child}")
-
-    def __enter__(self) -> None:
-        self._open = self._own if self._session.in_step else self._in_validation
-        self._open.__enter__()
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._open.__exit__(kind, error, traceback)
+def _calling(on_enter: Callable[[], object] = "".format, on_exit: Callable[..., object] = "".format) -> Context:
+    """The default is written in C, ignores its arguments and returns a false value."""
+    return cast(Context, _Calls(on_enter, on_exit))
 
 
-class Probe(Profiler):
-    """Stands in `trainer.profiler` for one run, around the user's own profiler if there is one."""
+_UNTIMED = _calling()
 
+
+def _preceded(context: Context, first: Callable[[], object]) -> Context:
+    enter = context.__enter__
+
+    def on_enter() -> None:
+        first()
+        enter()
+
+    return _calling(first if context is _UNTIMED else on_enter, context.__exit__)
+
+
+class _Transfer(Mark):
+    """A batch transfer, which has one action name in every loop."""
+
+    __slots__ = ("_in_validation",)
+
+    def __init__(self, stage: str, child: str = "") -> None:
+        super().__init__(clean_name(f"{STAGE_PHASE[stage]}/transfer/{child}"), automatic=True)
+        self._in_validation = clean_name(f"validation/transfer/{child}")
+
+    def name_inside(self, node: Node) -> str:
+        return self._in_validation if top_of(node.path) == "validation" else self.name
+
+
+class Probe:
     def __init__(self, session: "Session") -> None:
         self.session = session
         self._trainer = session.trainer
-        self._user_profiler = self._trainer.profiler
-        self._delegates = type(self._user_profiler).__name__ != "PassThroughProfiler"
-        self._contexts: dict[str, _Context] = {}
+        self.user_profiler = self._trainer.profiler
+        kind = StandIn if type(self.user_profiler).__name__ == "PassThroughProfiler" else DelegatingStandIn
+        self._stand_in = kind(session, self.user_profiler, self._classify)
         self._patches = Patches()
         self._steps_fetch = False
         self._epoch_loop = self._trainer.fit_loop.epoch_loop
 
-    # Lightning's Profiler interface
-
-    def profile(self, action_name: str) -> _Context:  # type: ignore[override]
-        if is_dynamo_compiling():
-            return self._user_profiler.profile(action_name)  # type: ignore[no-any-return]
-        context = self._contexts.get(action_name) or self._classify(action_name)
-        return self._with_user_profiler(action_name, context) if self._delegates else context
-
-    def start(self, action_name: str) -> None:
-        if self._delegates:
-            self._user_profiler.start(action_name)
-        if not is_dynamo_compiling():
-            (self._contexts.get(action_name) or self._classify(action_name)).__enter__()
-
-    def stop(self, action_name: str) -> None:
-        if not is_dynamo_compiling():
-            (self._contexts.get(action_name) or self._classify(action_name)).__exit__(*sys.exc_info())
-        if self._delegates:
-            self._user_profiler.stop(action_name)
-
-    @contextmanager
-    def _with_user_profiler(self, action_name: str, context: _Context) -> Iterator[Any]:
-        with self._user_profiler.profile(action_name) as value, context:
-            yield value
-
-    def setup(self, *args: Any, **kwargs: Any) -> None:
-        self._user_profiler.setup(*args, **kwargs)
-
-    def summary(self) -> str:
-        return str(self._user_profiler.summary())
-
-    def describe(self) -> None:
-        self._user_profiler.describe()
-
-    def teardown(self, stage: str | None) -> None:
-        self._user_profiler.teardown(stage)
-
-    def __del__(self) -> None:
-        pass  # the base class would tear the user's profiler down
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self).get("_user_profiler"), name)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return next, (iter([self._user_profiler]),)  # a Trainer pickled for a loader's worker leaves the probe behind
-
     # Installing
 
     def install(self) -> None:
-        self._trainer.profiler = self
+        self._trainer.profiler = self._stand_in
 
     def remove(self) -> None:
-        if self._trainer.profiler is self:
-            self._trainer.profiler = self._user_profiler
+        if self._trainer.profiler is self._stand_in:
+            self._trainer.profiler = self.user_profiler
 
     def wrap_methods(self) -> None:
         """Time what no action covers."""
@@ -205,7 +154,7 @@ class Probe(Profiler):
 
     def unwrap_methods(self) -> None:
         self._patches.undo()
-        self._contexts.clear()
+        self._stand_in.contexts.clear()
 
     def _as_rank_wait(self, function: Callable[..., Any]) -> Callable[..., Any]:
         waiting = _automatic("rank_wait")(function)
@@ -219,55 +168,67 @@ class Probe(Profiler):
 
     # Naming actions
 
-    def _classify(self, action_name: str) -> _Context:
+    def _classify(self, action_name: str) -> Context:
         session = self.session
         kind, _, rest = action_name.partition("]")
         owner, _, hook = rest.rpartition(".")  # a callback's state key may hold dots
         if kind == "[LightningModule" and hook == "teardown":
-            return _Action(_UNTIMED, session.close)
+            return _calling(session.close)
         if hook == f"{_HOOK_PREFIX[session.stage]}_start" and self._is_our_loop():
             session.start()
         if not session.recording:
             return _UNTIMED
         if action_name == "run_training_epoch":
-            context: _Context = _Action(_UNTIMED, None, session.end_step)
+            context = _calling(on_exit=self._batches_ended)
         elif action_name in _BARE_ACTIONS:
             context = _automatic(_BARE_ACTIONS[action_name])
         elif kind.startswith("[") and hook:
             context = self._classify_hook(kind[1:], owner, hook)
         else:  # the user's own `trainer.profiler.profile("name")`
             return phase(action_name) if action_name.strip("/ ") else _UNTIMED
-        self._contexts[action_name] = context
+        self._stand_in.contexts[action_name] = context
         return context
 
     def _is_our_loop(self) -> bool:
         """False while a learning-rate or batch-size finder runs a loop of its own, with the callbacks set aside."""
         return self.session.callbacks[0] in self._trainer.callbacks
 
-    def _classify_hook(self, kind: str, owner: str, hook: str) -> _Context:
+    def _classify_hook(self, kind: str, owner: str, hook: str) -> Context:
         session, prefix = self.session, _HOOK_PREFIX[self.session.stage]
         if hook in _FETCHES:
             fetch = _automatic(f"{_FETCHES[hook]}/data")
-            return _Action(fetch, session.begin_step) if _FETCHES[hook] == STAGE_PHASE[session.stage] else fetch
+            return _preceded(fetch, session.begin_step) if _FETCHES[hook] == STAGE_PHASE[session.stage] else fetch
         if kind == "Strategy" and hook == f"{prefix}_end":  # the last hook of the loop
-            return _Action(_UNTIMED, lambda: session.finish(None) if self._is_our_loop() else None)
+            return _calling(lambda: session.finish(None) if self._is_our_loop() else None)
         context = self._phase_of_hook(kind, owner, hook)
         if hook == f"{prefix}_batch_start" and self.steps_fetch_their_own_batches():
-            return _Action(context, session.begin_step)  # the fetch comes later, inside the step
+            return _preceded(context, session.begin_step)  # the fetch comes later, inside the step
         if hook == "on_train_batch_end":  # a hook of our own here would cost more than all the rest of this
-            return _Action(context, self._train_batch_done)
+            return _preceded(context, self._train_batch_done)
         return context
 
     def _train_batch_done(self) -> None:
-        if self.session.span.step is None:
-            batch = self._epoch_loop._results.batch
-            self.session.batch_done(self._trainer.fit_loop._data_fetcher._batch if self._steps_fetch else batch)
+        if self.session.span.step is not None:  # each callback's hook comes here
+            return
+        trainer, loop = self._trainer, self._epoch_loop
+        batch = trainer.fit_loop._data_fetcher._batch if self._steps_fetch else loop._results.batch
+        step, every = loop._batches_that_stepped, trainer.log_every_n_steps
+        # As Lightning decides whether to write to the loggers.
+        logs = every and ((step + 1) % every == 0 or trainer.should_stop) and not self._is_accumulating()
+        self.session.batch_done(batch, step, bool(logs))
 
-    def _phase_of_hook(self, kind: str, owner: str, hook: str) -> _Context:
+    def _is_accumulating(self) -> bool:
+        return bool(self._trainer.lightning_module.automatic_optimization and self._epoch_loop._should_accumulate())
+
+    def _batches_ended(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            self.session.end_step()
+
+    def _phase_of_hook(self, kind: str, owner: str, hook: str) -> Context:
         trainer = self._trainer
         if kind == "Strategy":
             if hook == "batch_to_device":
-                return _Transfer(self.session)
+                return _Transfer(self.session.stage)
             return _automatic(_STRATEGY_HOOKS[hook]) if hook in _STRATEGY_HOOKS else _UNTIMED
         if hook in _PART_OF_ANOTHER_PHASE:
             return _UNTIMED
@@ -283,7 +244,7 @@ class Probe(Profiler):
         if not owners:
             return _UNTIMED
         if hook in _TRANSFER_HOOKS:
-            return _Transfer(self.session, hook)
+            return _Transfer(self.session.stage, hook)
         if is_a(owners[0], "ProgressBar"):
             return _automatic("logging/progress_bar")
         return _automatic(f"hooks/{type(owners[0]).__name__}.{hook}")
@@ -295,14 +256,6 @@ class Probe(Profiler):
 
     def optimizer_steps(self) -> int:
         return int(self._trainer.global_step)
-
-    def logs_on(self, logger_step: int) -> bool:
-        """Whether Lightning writes to the loggers after the batch that is ending."""
-        trainer = self._trainer
-        every = trainer.log_every_n_steps
-        if not every or ((logger_step + 1) % every and not trainer.should_stop):
-            return False
-        return not (trainer.lightning_module.automatic_optimization and self._epoch_loop._should_accumulate())
 
     def _epoch_is_complete(self) -> bool:
         return bool(self._epoch_loop._num_ready_batches_reached())
@@ -318,9 +271,6 @@ class Probe(Profiler):
 
     def module_overrides(self, hook: str) -> bool:
         return _overrides(self._trainer.lightning_module, hook)
-
-    def user_profiler(self) -> object:
-        return self._user_profiler
 
     def runs_in_child_process(self) -> bool:
         return is_a(self._trainer.strategy.launcher, "_MultiProcessingLauncher")

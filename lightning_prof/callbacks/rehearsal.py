@@ -209,9 +209,8 @@ def why_no_rehearsal(session: "Session") -> str | None:
 @contextmanager
 def rehearse(session: "Session") -> Iterator[Rehearsal]:
     with ExitStack() as stack:
-        if session.gauge is not None:
-            session.gauge.read()
-            stack.callback(session.gauge.forget_since_last_read)
+        session.tools.tell("extra_pass_begins")
+        stack.callback(session.tools.tell, "extra_pass_ended")
         stack.enter_context(isolate_rng())
         if session.device.kind not in ("cpu", "cuda"):
             stack.enter_context(torch.random.fork_rng(device_type=session.device.kind))

@@ -1,7 +1,6 @@
 """One Trainer call's profiling: its life from set-up to the printed report, and its steps and epochs."""
 
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from datetime import datetime, timezone
@@ -16,8 +15,6 @@ from lightning_prof.analysis.merge import summarize_rank
 from lightning_prof.analysis.report import Report, Status
 from lightning_prof.analysis.sections import Failure
 from lightning_prof.callbacks.failure import describe_failure, status_after
-from lightning_prof.callbacks.handoff import Handoff
-from lightning_prof.callbacks.memory_gauge import Gauge
 from lightning_prof.callbacks.options import SharedOptions
 from lightning_prof.callbacks.output import Output
 from lightning_prof.callbacks.phase_ranges import PhaseRanges
@@ -25,6 +22,7 @@ from lightning_prof.callbacks.probe import Probe
 from lightning_prof.callbacks.standard_tools import standard_tools
 from lightning_prof.callbacks.summary import summarize
 from lightning_prof.callbacks.tool import Tool
+from lightning_prof.callbacks.toolbox import Toolbox
 from lightning_prof.recording.device import CudaDevice, open_device
 from lightning_prof.recording.device_timeline import DeviceTimeline, DeviceWait
 from lightning_prof.recording.ledger import Ledger, Span
@@ -33,24 +31,11 @@ from lightning_prof.recording.recorder import Recorder
 
 clock: Callable[[], float] = time.perf_counter  # tests put a clock of their own here
 
-_EVENTS = (
-    "set_up",
-    "start",
-    "epoch_begins",
-    "step_begins",
-    "batch_done",
-    "step_ended",
-    "epoch_ended",
-    "in_background",
-    "add_metrics",
-)
 _OWN_WORK = Mark(OWN_WORK, automatic=True)
 
 
 class Session:
-    def __init__(
-        self, trainer: Trainer, options: SharedOptions, callbacks: Sequence[Any], handoffs: Sequence[Handoff]
-    ) -> None:
+    def __init__(self, trainer: Trainer, options: SharedOptions, callbacks: Sequence[Any]) -> None:
         assert trainer.state.fn is not None
         self.trainer: Any = trainer  # Lightning sets many of its attributes from outside the class
         self.module = trainer.lightning_module
@@ -70,32 +55,26 @@ class Session:
         self.in_step = False
         self.slowing_captures = 0
         self.nvtx = PhaseRanges(self)
-        self.gauge: Gauge | None = None  # set by the memory audit
-        self.free_torch_profiler: Callable[[], None] = lambda: None  # set by a tool that gives way to a capture
-        self._numbers: Counter[str] = Counter()
-        self._handoffs = handoffs
+        self.tools = Toolbox(self.guard)
         self._began = clock()
         self._began_at = datetime.now(timezone.utc).isoformat(timespec="seconds")
         self._startup_s: float | None = None
-        self._tools: list[Tool] = []
-        self._subscribers: dict[str, list[tuple[Tool, Callable[..., object]]]] = {}
+        self._device_wait = DeviceWait(self.device)
         self._timeline: DeviceTimeline | None = None
         self._epoch: int | None = None
+        self._warmup_steps = options.warmup_steps
         self._log_after_step = False
-        self._logs = self.stage == "fit" and bool(trainer.loggers) and trainer.is_global_zero
-        self._outer_recorder = this_thread.recorder
+        self._logs = bool(trainer.loggers) and trainer.is_global_zero
+        self._outer_recorder: Recorder | None = None
         self._report: Report | None = None
         self._finished = False
 
     # The run
 
     def open(self, tools: list[Tool]) -> None:
-        self._tools = [self.nvtx, *tools, *standard_tools(self)]
-        for event in _EVENTS:
-            overriding = [tool for tool in self._tools if getattr(type(tool), event) is not getattr(Tool, event)]
-            self._subscribers[event] = [(tool, getattr(tool, event)) for tool in overriding]
+        self.tools.add([self.nvtx, *tools, *standard_tools(self)])
         self.probe.install()
-        self._tell("set_up")
+        self.tools.tell("set_up")
 
     def start(self) -> None:
         if self._startup_s is not None:
@@ -104,14 +83,15 @@ class Session:
         self.recorder = Recorder(self.clock, self.guard, self.stage)
         self._startup_s = self.recorder.started - self._began
         if self.options.sync_device:
-            self.recorder.listen(DeviceWait(self.device))
+            self.recorder.listen(self._device_wait)
         self.guard.call(DeviceTimeline.job, self._start_device_timeline)
+        self.nvtx.end_set_up()
         self._outer_recorder, this_thread.recorder = this_thread.recorder, self.recorder
         self.recording = True
         self.guard.call("timing loggers, loaders and epochs", self.probe.wrap_methods)
         self.span.captured = self.slowing_captures > 0
         with self.own_work():
-            self._tell("start")
+            self.tools.tell("start")
         if self.stage != "fit":
             self.recorder.enter(Mark(STAGE_PHASE[self.stage], automatic=True))
             self.begin_epoch(0)
@@ -145,8 +125,7 @@ class Session:
             self.recording = False
             if this_thread.recorder is self.recorder:
                 this_thread.recorder = self._outer_recorder
-            for tool in reversed(self._tools):
-                self.guard.call(tool.job, tool.stop, error)
+            self.tools.tell("stop", error)
             self.probe.unwrap_methods()
         if started or error is not None:
             self.guard.call("making the report", self._deliver, status, failure, together)
@@ -154,7 +133,7 @@ class Session:
     def _stop_recording(self, error: BaseException | None) -> None:
         if error is not None:
             self._log_after_step = False
-            self.recorder.unlisten_to(DeviceWait)  # the device may be what hangs
+            self.recorder.unlisten(self._device_wait)  # the device may be what hangs
         self.end_step()
         self.recorder.close_all(failed=error is not None)
         self.span.completes_epoch = error is None and self.stage != "fit"
@@ -168,11 +147,10 @@ class Session:
     def _deliver(self, status: Status, failure: Failure | None, together: bool) -> None:
         report = self._report = self.output.save_final(self.snapshot(status, failure), together)
         to_parent = self.trainer.local_rank == 0 and self.probe.runs_in_child_process()
-        for handoff in self._handoffs:
-            handoff.send(report, to_parent)
+        for callback in self.callbacks:
+            callback._handoff.send(report, to_parent)
         if self.trainer.is_global_zero:
-            for tool in self._tools:
-                self.guard.call(tool.job, tool.publish, report)
+            self.tools.tell("publish", report)
 
     def close(self) -> None:
         """Give the Trainer its own profiler back, and print the report, now that the progress bar is gone."""
@@ -188,13 +166,13 @@ class Session:
     def begin_epoch(self, epoch: int) -> None:
         self._cut()
         self._epoch = self.span.epoch = epoch
-        self._tell("epoch_begins", epoch)
+        self.tools.tell("epoch_begins", epoch)
 
     def end_epoch(self, complete: bool) -> None:
         self.span.completes_epoch = complete
         self._epoch = None
         self._cut()
-        self._tell("epoch_ended")
+        self.tools.tell("epoch_ended")
         self.span.captured = self.slowing_captures > 0
 
     def begin_step(self) -> None:
@@ -203,20 +181,22 @@ class Session:
             return
         self._cut()
         self.in_step = True
-        if self.steps_done < self.options.warmup_steps:
+        step = self.steps_done
+        if step < self._warmup_steps:
             self.span.warmup = True
             self.recorder.expect_warmup()
-        self._tell_at(self.steps_done, "step_begins", self.steps_done)
+        if step >= self.tools.step_bounds_due:
+            self.tools.tell_awake(step, "step_begins", step)
 
-    def batch_done(self, batch: Any) -> None:
+    def batch_done(self, batch: Any, logger_step: int | None = None, lightning_logs: bool = False) -> None:
         span = self.span
         if not self.in_step or span.step is not None:
             return
         span.step = self.steps_done
         self.steps_done += 1
-        span.logger_step = self.last_logger_step = logger_step = self.probe.logger_step()
-        self._log_after_step = self._logs and logger_step is not None and self.probe.logs_on(logger_step)
-        self._tell_at(span.step, "batch_done", batch)
+        span.logger_step = self.last_logger_step = logger_step
+        self._log_after_step = lightning_logs and self._logs
+        self.tools.tell_awake(span.step, "batch_done", batch)
 
     def end_step(self) -> None:
         if self.in_step:
@@ -228,7 +208,8 @@ class Session:
         self.recorder.cut(span)
         self.span = Span(None, None, self._epoch)
         if span.step is not None:
-            self._tell_at(span.step, "step_ended", span)
+            if span.step >= self.tools.step_bounds_due:
+                self.tools.tell_awake(span.step, "step_ended", span)
             if self._log_after_step:
                 self._log_after_step = False
                 self._log_metrics(span.logger_step)
@@ -237,25 +218,10 @@ class Session:
 
     def _log_metrics(self, logger_step: int | None) -> None:
         metrics: dict[str, float] = {}
-        self._tell("add_metrics", metrics)
+        self.tools.tell("add_metrics", metrics)
         for logger in self.trainer.loggers if metrics else ():
             if (job := f"sending metrics to {type(logger).__name__}") not in self.guard.warnings:
                 self.guard.call(job, logger.log_metrics, dict(metrics), logger_step)
-
-    def _tell(self, event: str, *args: object) -> None:
-        for tool, method in self._subscribers[event]:
-            if not self.guard.call(tool.job, method, *args):
-                self._drop(tool)
-
-    def _tell_at(self, step: int, event: str, argument: object) -> None:
-        for tool, method in self._subscribers[event]:
-            if step >= tool.idle_until and not self.guard.call(tool.job, method, argument):
-                self._drop(tool)
-
-    def _drop(self, tool: Tool) -> None:
-        self._subscribers = {
-            event: [entry for entry in entries if entry[0] is not tool] for event, entries in self._subscribers.items()
-        }
 
     # For tools
 
@@ -268,21 +234,6 @@ class Session:
                 yield
             finally:
                 this_thread.recorder = recorder
-
-    def run_background_work(self) -> None:
-        self._tell("in_background")
-
-    def number_for(self, kind: str) -> int:
-        """1 for the first tool of a kind, 2 for the second, and so on."""
-        self._numbers[kind] += 1
-        return self._numbers[kind]
-
-    def forget_outer_recorder(self, recorder: object) -> None:
-        """Take back a recorder that a tool put in place before the start."""
-        if self._outer_recorder is recorder:
-            self._outer_recorder = None
-        if this_thread.recorder is recorder:
-            this_thread.recorder = None
 
     def open_step(self) -> tuple[int | None, int | None]:
         """The step that is under way, and the logger's number for it."""
@@ -309,8 +260,7 @@ class Session:
         report.stage, report.rank = self.stage, self.trainer.global_rank  # type: ignore[assignment]
         report.started_at = self._began_at
         report.startup_s = self.clock() - self._began if self._startup_s is None else self._startup_s
-        for tool in self._tools:
-            self.guard.call(tool.job, tool.describe, report)
+        self.tools.tell("describe", report)
         report.artifacts = list(self.output.artifacts)
         report.warnings = [message[:500] for message in list(self.guard.warnings.values())]
         report.ranks = [summarize_rank(report)]

@@ -105,7 +105,7 @@ class _TokenCount(Tool):
             session.span.tokens = _whole(self._count(batch))
             self._has_tokens |= session.span.tokens > 0
         if not self._has_tokens and session.steps_done >= _BATCHES_SEARCHED_FOR_TOKENS:
-            self.idle_until = NEVER
+            self.sleep_until(NEVER)
 
     def describe(self, report: Report) -> None:
         if self.job in self.session.guard.warnings:

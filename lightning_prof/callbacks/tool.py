@@ -13,13 +13,18 @@ NEVER = math.inf
 
 
 class Tool:
-    """The session calls only the methods that a subclass overrides. After one raises, only `stop` and `describe`."""
+    """Only the methods that a subclass overrides are called. After one raises, only `stop` and those below it."""
 
     job = "profiling"  # names the tool in a warning
-    idle_until: float = 0  # before this step, `step_begins`, `batch_done` and `step_ended` are not called
 
     def __init__(self, session: "Session") -> None:
         self.session = session
+        self.idle_until: float = 0
+
+    def sleep_until(self, step: float) -> None:
+        """Skip `step_begins`, `batch_done` and `step_ended` before `step`."""
+        self.idle_until = step
+        self.session.tools.reschedule()
 
     def set_up(self) -> None:
         """Before the module's `setup`. There is no recorder yet."""
@@ -42,14 +47,23 @@ class Tool:
     def epoch_ended(self) -> None:
         pass
 
-    def stop(self, error: BaseException | None) -> None:
-        """Release all that the tool holds. It is called however the run ends, even before `start`."""
-
     def in_background(self) -> None:
         """On the watchdog's thread, many times a second."""
 
     def add_metrics(self, metrics: dict[str, float]) -> None:
         """Add this tool's logger metrics."""
+
+    def extra_pass_begins(self) -> None:
+        """Before the profiler runs a step of its own."""
+
+    def extra_pass_ended(self) -> None:
+        pass
+
+    def free_torch_profiler(self) -> None:
+        """A capture is about to need torch's one profiler."""
+
+    def stop(self, error: BaseException | None) -> None:
+        """Release all that the tool holds. It is called however the run ends, even before `start`."""
 
     def describe(self, report: Report) -> None:
         """Fill in this tool's part of the report. The watchdog calls this too, from its own thread."""

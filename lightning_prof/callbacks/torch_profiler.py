@@ -14,7 +14,7 @@ from lightning_prof.recording.tree import Node
 
 def other_profiler(probe: Probe) -> str | None:
     """Why the slot is taken, if it is."""
-    if is_a(probe.user_profiler(), "PyTorchProfiler"):
+    if is_a(probe.user_profiler, "PyTorchProfiler"):
         return "the Trainer has profiler='pytorch', and torch runs one profiler at a time. Remove one of the two"
     if torch._C._autograd._profiler_enabled() or _a_scheduled_profiler_waits():
         return "another torch profiler is running, and torch runs one at a time. Remove one of the two"
@@ -63,5 +63,5 @@ class TraceRanges(Listener):
     def entered(self, node: Node) -> None:
         self.push(node.path)
 
-    def left(self, node: Node, resumed: Node) -> None:
+    def left(self, node: Node) -> None:
         self.pop()

@@ -106,7 +106,7 @@ class _Tracer(WindowTool):
         self._patches = Patches()
 
     def prepare(self) -> bool:
-        self.session.free_torch_profiler()
+        self.session.tools.tell("free_torch_profiler")
         if reason := other_profiler(self.session.probe):
             return self.stand_aside(reason)
         activities = [ProfilerActivity.CPU]

@@ -70,7 +70,7 @@ class Watchdog(Tool):
             self._learn_usual_step()
             pause = _LOOK_AT_OVERDUE_STEP_EVERY_S if self._look_at_step() else _LOOK_EVERY_S
             self._save_if_due()
-            self.session.run_background_work()
+            self.session.tools.tell("in_background")
 
     def _learn_usual_step(self) -> None:
         recorder = self.session.recorder

@@ -73,7 +73,7 @@ class WindowTool(Tool):
         self._tried = False
         self._epochs: list[int] = []  # the first and the latest
         self._optimizer_steps_before = 0
-        self._ordinal = session.number_for(self.job)
+        self._ordinal = session.tools.number_for(self.job)
 
     def prepare(self) -> bool:
         """Do the slow part of opening, outside any step. Return False to stand aside."""
@@ -99,9 +99,9 @@ class WindowTool(Tool):
 
     def step_begins(self, step: int) -> None:
         if self.capture is None:
-            self.idle_until = self._next_start(step)
-            if step == self.idle_until:
-                self.idle_until = step + 1  # unless it opens
+            start = self._next_start(step)
+            self.sleep_until(max(start, step + 1))  # unless it opens
+            if step == start:
                 self._open()
 
     def _next_start(self, step: int) -> float:
@@ -136,7 +136,7 @@ class WindowTool(Tool):
         with session.own_work():
             if not self.prepare():
                 return
-        self.idle_until = 0
+        self.sleep_until(0)
         self.capture = Capture(self.job, epoch=self.window.epoch)
         self._optimizer_steps_before = session.probe.optimizer_steps()
         if self.slows_steps:

@@ -26,7 +26,7 @@ class DeviceWait(Listener):
     def entered(self, node: Node) -> None:
         self._device.synchronize()
 
-    def left(self, node: Node, resumed: Node) -> None:
+    def left(self, node: Node) -> None:
         self._device.synchronize()
 
     def cut(self, span: Span) -> None:
@@ -37,7 +37,7 @@ class DeviceTimeline(Listener):
     job = "timing the device"
 
     def __init__(self, device: CudaDevice, recorder: Recorder) -> None:
-        self.ledger = Ledger(recorder.tree)
+        self._ledger = Ledger(recorder.tree)
         self._device = device
         self._recorder = recorder
         self._row: list[float] = []
@@ -46,10 +46,15 @@ class DeviceTimeline(Listener):
         self._pending: deque[tuple[Any, int, Span | None]] = deque()
         self._previous = device.record_event(None)
 
+    @property
+    def ledger(self) -> Ledger:
+        with self._recorder.lock:
+            return self._ledger.summed()
+
     def entered(self, node: Node) -> None:
         self._mark(None)
 
-    def left(self, node: Node, resumed: Node) -> None:
+    def left(self, node: Node) -> None:
         self._mark(None)
 
     def cut(self, span: Span) -> None:
@@ -84,4 +89,4 @@ class DeviceTimeline(Listener):
             if span is not None:
                 row, self._row = self._row, []
                 with self._recorder.lock:
-                    self.ledger.add(span, row)
+                    self._ledger.add(span, row)

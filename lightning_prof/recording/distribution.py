@@ -1,6 +1,7 @@
 """Mean, extremes and percentiles of any number of durations, in bounded memory."""
 
 import math
+from collections import Counter
 
 _EXACT_UP_TO = 2048
 _BINS_PER_E = 200  # a bin is 0.5% wide, so its middle is within 0.25% of every value in it
@@ -14,19 +15,17 @@ class Distribution:
         self.min = math.inf
         self.max = 0.0
         self._exact: list[float] = []
-        self._bins: dict[int, int] = {}
+        self._bins: Counter[int] = Counter()
 
-    def add(self, seconds: float) -> None:
-        self.count += 1
-        self.total += seconds
-        if seconds < self.min:
-            self.min = seconds
-        if seconds > self.max:
-            self.max = seconds
-        if self.count <= _EXACT_UP_TO:
-            self._exact.append(seconds)
-        key = round(math.log(seconds + _SHORTEST_S) * _BINS_PER_E)
-        self._bins[key] = self._bins.get(key, 0) + 1
+    def extend(self, durations: list[float]) -> None:
+        self.count += len(durations)
+        self.total += sum(durations)
+        self.min = min(self.min, *durations)
+        self.max = max(self.max, *durations)
+        self._exact += durations
+        if self.count > _EXACT_UP_TO:
+            self._bins.update([round(math.log(seconds + _SHORTEST_S) * _BINS_PER_E) for seconds in self._exact])
+            self._exact = []
 
     def _values(self) -> list[tuple[float, int]]:
         """Each value and how often it came, ascending."""

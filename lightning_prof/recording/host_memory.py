@@ -11,7 +11,7 @@ from typing import NamedTuple
 import psutil
 
 _STATUS = "/proc/self/status"
-_FIELDS = re.compile(rb"(VmHWM|VmRSS|VmData|RssFile):\s*(\d+)")
+_FIELDS = re.compile(rb"\n(VmHWM|VmRSS|VmData|RssFile):\s*(\d+)")
 
 
 class HostReading(NamedTuple):

@@ -14,6 +14,7 @@ from lightning_prof.recording.tree import PhaseTree
 
 MAX_READINGS = 256
 KEPT_STEPS = 200
+_SUMMED_AT_ONCE = 64  # between steps the caches are cold, so summing in batches is several times cheaper
 
 
 @dataclass(slots=True)
@@ -80,10 +81,10 @@ class Readings:
             self.spacing *= 2
 
 
-def plus(first: list[float], second: list[float]) -> list[float]:
-    if len(first) == len(second):
-        return list(map(add, first, second))
-    return [a + b for a, b in zip_longest(first, second, fillvalue=0.0)]
+def plus(*rows: list[float]) -> list[float]:
+    if len(rows) == 2 and len(rows[0]) == len(rows[1]):  # twice as fast
+        return list(map(add, *rows))
+    return list(map(sum, zip_longest(*rows, fillvalue=0.0)))
 
 
 def minus(first: list[float], second: list[float]) -> list[float]:
@@ -91,6 +92,8 @@ def minus(first: list[float], second: list[float]) -> list[float]:
 
 
 class Ledger:
+    """Takes spans one at a time, and sums them in batches. Read it through `summed()`."""
+
     def __init__(self, tree: PhaseTree) -> None:
         self._tree = tree
         self.steady: list[float] = []  # rows are replaced, never changed, so readings can share them
@@ -105,38 +108,60 @@ class Ledger:
         self.iterations = Iterations()
         self._last_timed_step = -1
         self._slowest_in_block = 0.0
+        self._unsummed: list[tuple[Span, list[float]]] = []
+
+    def add(self, span: Span, row: list[float]) -> None:
+        self._unsummed.append((span, row))
+        if len(self._unsummed) >= _SUMMED_AT_ONCE:
+            self.summed()
+
+    def summed(self) -> "Ledger":
+        spans, self._unsummed = self._unsummed, []
+        timed: list[tuple[int, Span, list[float]]] = []
+        for span, row in spans:
+            if span.epoch != self.iterations.epoch:
+                self._take_timed_steps(timed)
+                self.iterations.turn_to(span.epoch, self.totals(), self.timed, self.untimed.steps)
+            if span.step is None or span.warmup or span.captured:
+                self._take_timed_steps(timed)
+                self._add_untimed(span, row)
+            else:
+                timed.append((span.step, span, row))
+            if span.completes_epoch:
+                self.iterations.complete = True
+        self._take_timed_steps(timed)
+        return self
 
     def totals(self) -> list[float]:
         return plus(self.steady, self.disturbed)
 
-    def add(self, span: Span, row: list[float]) -> None:
-        if span.epoch != self.iterations.epoch:
-            self.iterations.turn_to(span.epoch, self.totals(), self.timed, self.untimed.steps)
-        if span.step is not None and not (span.warmup or span.captured):
-            self._add_timed_step(span, span.step, row)
-        else:
-            self._add_untimed(span, row)
-        if span.completes_epoch:
-            self.iterations.complete = True
-
     def block_so_far(self) -> Reading:
         return Reading(self._last_timed_step, self.timed.steps, self.steady, self.timed.copy(), self._slowest_in_block)
 
-    def _add_timed_step(self, span: Span, step: int, row: list[float]) -> None:
-        step_s = self._count(self.timed, span, row)
-        self.steady = plus(self.steady, row)
-        self.gc_s += span.gc_s
-        self.step_times.add(step_s)
-        if len(self.slowest) < KEPT_STEPS:
-            heapq.heappush(self.slowest, (step_s, -step, span, row))
-        elif step_s > self.slowest[0][0]:
-            heapq.heapreplace(self.slowest, (step_s, -step, span, row))
-        self._last_timed_step = step
-        if step_s > self._slowest_in_block:
-            self._slowest_in_block = step_s
-        if self.timed.steps % self.blocks.spacing == 0:
-            self.blocks.add(self.block_so_far())
-            self._slowest_in_block = 0.0
+    def _take_timed_steps(self, steps: list[tuple[int, Span, list[float]]]) -> None:
+        """Sum `steps`, and empty the list."""
+        if not steps:
+            return
+        durations, rows, slowest = [], [self.steady], self.slowest
+        for step, span, row in steps:
+            step_s = self._count(self.timed, span, row)
+            durations.append(step_s)
+            rows.append(row)
+            self.gc_s += span.gc_s
+            if len(slowest) < KEPT_STEPS:
+                heapq.heappush(slowest, (step_s, -step, span, row))
+            elif step_s > slowest[0][0]:
+                heapq.heapreplace(slowest, (step_s, -step, span, row))
+            self._last_timed_step = step
+            if step_s > self._slowest_in_block:
+                self._slowest_in_block = step_s
+            if self.timed.steps % self.blocks.spacing == 0:
+                self.steady = plus(*rows)
+                self.blocks.add(self.block_so_far())
+                rows, self._slowest_in_block = [self.steady], 0.0
+        self.steady = plus(*rows)
+        self.step_times.extend(durations)
+        steps.clear()
 
     def _add_untimed(self, span: Span, row: list[float]) -> None:
         if span.step is not None:

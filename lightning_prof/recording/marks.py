@@ -4,22 +4,32 @@ import functools
 import inspect
 import os
 import threading
+import time
 from collections.abc import Callable, Generator
 from contextlib import nullcontext
 from typing import Any, TypeVar, cast
 
 from torch.compiler import is_dynamo_compiling
 
-from lightning_prof.recording.nvtx_ranges import ThreadRanges, thread_ranges
+from lightning_prof._errors import SilentGuard
+from lightning_prof.recording.nvtx_ranges import NvtxRanges, nvtx_everywhere
 from lightning_prof.recording.recorder import Recorder
+from lightning_prof.recording.tree import Node
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _MAX_CACHED = 2048
 
 
+def ranges_only() -> Recorder:
+    """For a thread or process outside a profiled run: its phases become NVTX ranges, and nothing reads their times."""
+    recorder = Recorder(time.perf_counter, SilentGuard())
+    recorder.listen(NvtxRanges(without="other/"))
+    return recorder
+
+
 class _ThisThread(threading.local):
     def __init__(self) -> None:
-        self.recorder: Recorder | ThreadRanges | None = thread_ranges()
+        self.recorder = ranges_only() if nvtx_everywhere() else None
 
 
 this_thread = _ThisThread()
@@ -37,21 +47,38 @@ class Mark:
         self.automatic = automatic
         self.pushed = pushed
 
+    def name_inside(self, node: Node) -> str:
+        return self.name
+
+    # Both repeat the recorder's `_switch_to` for the usual case, since calling it would cost a third more.
+
     def __enter__(self) -> None:
-        if is_dynamo_compiling():
+        if is_dynamo_compiling() or (recorder := this_thread.recorder) is None:
             return
-        recorder = this_thread.recorder
-        if recorder is not None:
+        outer = recorder.frame
+        inner = outer.inner.get(self)
+        if inner is None or recorder.listeners:
             recorder.enter(self)
+            return
+        now = recorder.clock()
+        recorder.row[outer.index] += now - recorder.last
+        recorder.last = now
+        recorder.frame = inner
+        inner.node.calls += inner.is_call
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if is_dynamo_compiling():
+        if is_dynamo_compiling() or (recorder := this_thread.recorder) is None:
             return
-        recorder = this_thread.recorder
-        if recorder is not None:
-            if error is not None:
-                recorder.note_error(error)
+        if error is not None:
+            recorder.note_error(error)
+        frame = recorder.frame
+        if frame.opener is not self or recorder.listeners:
             recorder.leave(self)
+            return
+        now = recorder.clock()
+        recorder.row[frame.index] += now - recorder.last
+        recorder.last = now
+        recorder.frame = frame.outer
 
     def __call__(self, function: _Function) -> _Function:
         if inspect.isgeneratorfunction(function):

@@ -1,6 +1,6 @@
 """Gives every instant of one thread to exactly one phase."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from threading import RLock
 from typing import Protocol
 
@@ -9,7 +9,7 @@ from lightning_prof.recording.ledger import Ledger, Span
 from lightning_prof.recording.tree import Node, PhaseTree
 
 MAX_DEPTH = 64
-_SUMMED_AT_ONCE = 64  # between steps the caches are cold, so summing in batches is several times cheaper
+_MAX_KEPT_FRAMES = 8192
 
 
 class Opener(Protocol):
@@ -18,6 +18,8 @@ class Opener(Protocol):
     name: str
     automatic: bool
     pushed: bool
+
+    def name_inside(self, node: Node) -> str: ...
 
 
 class Listener:
@@ -28,21 +30,27 @@ class Listener:
     def entered(self, node: Node) -> None:
         pass
 
-    def left(self, node: Node, resumed: Node) -> None:
+    def left(self, node: Node) -> None:
         pass
 
     def cut(self, span: Span) -> None:
         pass
 
 
-class _TooDeep:
-    """Stands on the stack for all the phases opened past `MAX_DEPTH`."""
+class Frame:
+    """An open phase, and the one that it interrupted. Frames are kept, so a loop finds each of its own in one step."""
 
-    name = ""
-    automatic = pushed = False
+    __slots__ = ("depth", "excess", "index", "inner", "is_call", "node", "opener", "outer")
 
-    def __init__(self) -> None:
-        self.count = 1
+    def __init__(self, node: Node, opener: Opener | None = None, outer: "Frame | None" = None) -> None:
+        self.node = node
+        self.index = node.index
+        self.opener = opener
+        self.outer = outer or self
+        self.depth: int = outer.depth + 1 if outer else 0
+        self.is_call = int(node is not self.outer.node)  # a phase that is opened inside itself goes on
+        self.inner: dict[Opener, Frame] = {}
+        self.excess = 0  # a frame with no opener stands for all the phases opened past `MAX_DEPTH`
 
 
 class Recorder:
@@ -51,48 +59,50 @@ class Recorder:
     def __init__(self, clock: Callable[[], float], guard: Guard, stage: str = "fit") -> None:
         self.clock = clock
         self.tree = PhaseTree(stage, guard)
-        self._ledger = Ledger(self.tree)
-        self._unsummed: list[tuple[Span, list[float]]] = []
         self.lock = RLock()  # held while the ledger changes, since the watchdog reads it
-        self.current = self.tree.by_path["other"]
+        self.frame = Frame(self.tree.by_path["other"])
+        self.row = [0.0] * len(self.tree.nodes)
         self.started = self.last = clock()
         self.listeners: tuple[Listener, ...] = ()
+        self._ledger = Ledger(self.tree)
         self._guard = guard
-        self._row = [0.0] * len(self.tree.nodes)
-        self._stack: list[tuple[Opener, Node]] = []  # each open phase's opener, and the phase that it interrupted
+        self._kept_frames = 0
         self._unpopped: list[str] = []  # pushes that outlived the action they were made in
         self._calls_before_span: list[int] = []
         self._error: tuple[int, str] | None = None
 
+    @property
+    def current(self) -> Node:
+        return self.frame.node
+
+    @property
+    def ledger(self) -> Ledger:
+        """The host's ledger, with every span that has been cut."""
+        with self.lock:
+            return self._ledger.summed()
+
     def enter(self, opener: Opener) -> None:
-        interrupted = self.current
-        stack = self._stack
-        if len(stack) >= MAX_DEPTH and not opener.automatic:
+        if self.frame.depth >= MAX_DEPTH and not opener.automatic:
             self._enter_too_deep(opener)
             return
-        node = interrupted.shortcuts.get(opener.name) or self._resolve(opener)
-        if self.listeners:
-            self._tell("entered", node)
-        now = self.clock()
-        self._row[interrupted.index] += now - self.last
-        self.last = now
-        self.current = node
-        if node is not interrupted:
-            node.calls += 1
-        stack.append((opener, interrupted))
+        inner = self.frame.inner.get(opener) or self._new_frame(opener)
+        self._tell("entered", inner.node)
+        self._switch_to(inner)
+        inner.node.calls += inner.is_call
 
     def leave(self, opener: Opener) -> None:
-        stack = self._stack
-        if not stack or stack[-1][0] is not opener:
+        frame = self.frame
+        if frame.opener is not opener:
             self._leave_out_of_order(opener)
             return
-        resumed = stack.pop()[1]
-        if self.listeners:
-            self._tell("left", self.current, resumed)
+        self._tell("left", frame.node)
+        self._switch_to(frame.outer)
+
+    def _switch_to(self, frame: Frame) -> None:
         now = self.clock()
-        self._row[self.current.index] += now - self.last
+        self.row[self.frame.index] += now - self.last
         self.last = now
-        self.current = resumed
+        self.frame = frame
 
     def pop(self) -> None:
         """End the latest `range_push`."""
@@ -114,28 +124,14 @@ class Recorder:
         if self.listeners:
             self._tell("cut", span)
         with self.lock:
-            fresh = [0.0] * len(self._row)
+            fresh = [0.0] * len(self.row)
             now = self.clock()
-            row, self._row = self._row, fresh
-            row[self.current.index] += now - self.last
+            row, self.row = self.row, fresh
+            row[self.frame.index] += now - self.last
             self.last = now
-            self._unsummed.append((span, row))
+            self._ledger.add(span, row)
             if span.warmup and span.step is not None:
                 self._move_calls_to_warmup()
-            if len(self._unsummed) >= _SUMMED_AT_ONCE:
-                self._sum_spans()
-
-    @property
-    def ledger(self) -> Ledger:
-        """The host's ledger, with every span that has been cut."""
-        with self.lock:
-            self._sum_spans()
-        return self._ledger
-
-    def _sum_spans(self) -> None:
-        spans, self._unsummed = self._unsummed, []
-        for span, row in spans:
-            self._ledger.add(span, row)
 
     def expect_warmup(self) -> None:
         """Call at the start of a warm-up step, so that its calls can be taken out of their phases with its time."""
@@ -143,7 +139,7 @@ class Recorder:
 
     def open_row(self) -> tuple[list[float], float]:
         """The seconds since the last cut, and the clock's reading. Safe to call from another thread."""
-        row, last, current = self._row[:], self.last, self.current
+        row, last, current = self.row[:], self.last, self.current
         now = max(self.clock(), last)
         row += [0.0] * (current.index + 1 - len(row))
         row[current.index] += now - last
@@ -151,7 +147,7 @@ class Recorder:
 
     def open_phases(self) -> list[Node]:
         """The phases that are open, outermost first."""
-        return [*(node for opener, node in self._stack if not isinstance(opener, _TooDeep)), self.current][1:]
+        return [frame.node for frame in self._open_frames() if frame.opener is not None][::-1]
 
     def close_all(self, failed: bool) -> None:
         """End the phases that are still open."""
@@ -173,18 +169,19 @@ class Recorder:
     def unlisten(self, listener: Listener) -> None:
         self.listeners = tuple(other for other in self.listeners if other is not listener)
 
-    def unlisten_to(self, kind: type[Listener]) -> None:
-        self.listeners = tuple(other for other in self.listeners if not isinstance(other, kind))
-
     def _tell(self, event: str, *args: object) -> None:
         for listener in self.listeners:
             if not self._guard.call(listener.job, getattr(listener, event), *args):
                 self.unlisten(listener)
 
-    def _resolve(self, opener: Opener) -> Node:
-        node = self.tree.resolve(opener.name, self.current, opener.automatic)
-        self._row += [0.0] * (len(self.tree.nodes) - len(self._row))
-        return node
+    def _new_frame(self, opener: Opener) -> Frame:
+        outer = self.frame
+        frame = Frame(self.tree.resolve(opener.name_inside(outer.node), outer.node, opener.automatic), opener, outer)
+        self.row += [0.0] * (len(self.tree.nodes) - len(self.row))
+        if self._kept_frames < _MAX_KEPT_FRAMES:
+            self._kept_frames += 1
+            outer.inner[opener] = frame
+        return frame
 
     def _move_calls_to_warmup(self) -> None:
         before, still_open = self._calls_before_span, self.open_phases()
@@ -194,21 +191,25 @@ class Recorder:
                 node.calls = before[node.index] if node.index < len(before) else 0
         warmup.calls += 1
 
-    def _own_openers(self) -> list[Opener]:
+    def _open_frames(self) -> Iterator[Frame]:
+        """Innermost first."""
+        frame = self.frame
+        while frame.depth:
+            yield frame
+            frame = frame.outer
+
+    def _own_openers(self) -> Iterator[Opener]:
         """What the user has opened inside the innermost automatic phase, latest first."""
-        openers = []
-        for opener, _ in reversed(self._stack):
-            if opener.automatic:
-                break
-            openers.append(opener)
-        return openers
+        for frame in self._open_frames():
+            if frame.opener is not None:
+                if frame.opener.automatic:
+                    return
+                yield frame.opener
 
     def _enter_too_deep(self, opener: Opener) -> None:
-        top = self._stack[-1][0]
-        if isinstance(top, _TooDeep):
-            top.count += 1
-            return
-        self._stack.append((_TooDeep(), self.current))
+        if not self.frame.excess:
+            self.frame = Frame(self.current, None, self.frame)
+        self.frame.excess += 1
         self._guard.warn(
             "phase limits",
             f"phase {opener.name[:60]!r} is nested more than {MAX_DEPTH} deep, so its time stays in its parent. "
@@ -216,29 +217,29 @@ class Recorder:
         )
 
     def _leave_too_deep(self) -> bool:
-        if not self._stack or not isinstance(top := self._stack[-1][0], _TooDeep):
+        frame = self.frame
+        if not frame.excess:
             return False
-        top.count -= 1
-        if not top.count:
-            self._stack.pop()
+        frame.excess -= 1
+        if not frame.excess:
+            self.frame = frame.outer
         return True
 
     def _leave_out_of_order(self, opener: Opener) -> None:
-        stack = self._stack
-        if not opener.automatic and self._leave_too_deep():
-            return
-        # A block that was closed for it, as a suspended generator's is, is no longer here, and ends silently.
-        reachable = [entry[0] for entry in reversed(stack)] if opener.automatic else self._own_openers()
-        if opener in reachable:
-            self._unwind(len(stack) - reachable.index(opener))
-            self.leave(opener)
+        if not opener.automatic and (self._leave_too_deep() or opener not in self._own_openers()):
+            return  # a block that was closed for it, as a suspended generator's is, ends silently
+        for frame in self._open_frames():
+            if frame.opener is opener:
+                self._unwind(frame.depth)
+                self.leave(opener)
+                return
 
     def _unwind(self, depth: int) -> None:
         """End the phases above `depth`, whose openers did not end them in time."""
-        while len(self._stack) > depth:
-            opener = self._stack[-1][0]
-            if isinstance(opener, _TooDeep):
-                self._stack.pop()
+        while self.frame.depth > depth:
+            opener = self.frame.opener
+            if opener is None:
+                self.frame = self.frame.outer
                 continue
             if opener.pushed:
                 self._carry(opener.name)

@@ -5,27 +5,24 @@ from lightning_prof._phases import OWN_WORK, TOP_LEVEL, outside_steps, top_of
 
 MAX_PHASES = 512
 MAX_PATH_LENGTH = 300
-_MAX_SHORTCUTS = 8192
 
 
 class Node:
     """One phase. Its seconds live in rows, at `index`."""
 
-    __slots__ = ("calls", "index", "parent", "path", "shortcuts")
+    __slots__ = ("calls", "index", "parent", "path")
 
     def __init__(self, path: str, index: int, parent: "Node | None") -> None:
         self.path = path
         self.index = index
         self.parent = parent
         self.calls = 0
-        self.shortcuts: dict[str, Node] = {}  # where a name opened inside this phase is filed
 
 
 class PhaseTree:
     def __init__(self, stage: str, guard: Guard) -> None:
         self._guard = guard
         self._outside_steps = outside_steps(stage)
-        self._shortcuts = 0
         self.nodes: list[Node] = []  # parents come before their children
         self.in_step: list[bool] = []
         self.by_path: dict[str, Node] = {}
@@ -44,9 +41,6 @@ class PhaseTree:
                     return node
                 self._add(path, node)
             node = self.by_path[path]
-        if self._shortcuts < _MAX_SHORTCUTS:
-            self._shortcuts += 1
-            opened_in.shortcuts[name] = node
         return node
 
     def with_children(self, row: list[float]) -> dict[str, float]:

@@ -37,7 +37,7 @@ class Depth(Listener):
     def entered(self, node):
         self.depth += 1
 
-    def left(self, node, resumed):
+    def left(self, node):
         self.depth -= 1
         assert self.depth >= 0
 
@@ -77,8 +77,8 @@ def test_any_sequence_keeps_the_partition_and_survives_saving(sequence):
 def test_percentiles_are_within_a_percent(count):
     values = np.random.default_rng(count).lognormal(-5, 1, count)
     distribution = Distribution()
-    for value in values:
-        distribution.add(float(value))
+    for start in range(0, count, 50):
+        distribution.extend(values[start : start + 50].tolist())
     expected = np.percentile(values, [50, 90, 99])
     assert distribution.percentiles(50, 90, 99) == pytest.approx(expected, rel=0.01 if count > 2048 else 1e-9)
 
