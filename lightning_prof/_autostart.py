@@ -3,6 +3,8 @@
 import os
 from typing import Any
 
+from lightning_prof._switches import switch
+
 RUN_OPTIONS = "LIGHTNING_PROF_RUN_OPTIONS"  # how `lightning-prof run` reaches the other ranks; not for users
 trainers_seen = 0
 
@@ -10,7 +12,7 @@ trainers_seen = 0
 def callbacks() -> list[Any]:
     global trainers_seen
     trainers_seen += 1
-    if os.environ.get("LIGHTNING_PROF", "").strip() != "1":
+    if not switch("LIGHTNING_PROF"):
         return []
     import json
 

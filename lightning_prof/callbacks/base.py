@@ -7,6 +7,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from lightning_prof._switches import switch
 from lightning_prof.analysis.report import Report
 from lightning_prof.callbacks.handoff import Handoff
 from lightning_prof.callbacks.options import SharedOptions, check_count, check_flags, require
@@ -63,7 +64,7 @@ class ProfilerCallback(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._session = None
         ours = _without_second_set(trainer)
-        if self is not ours[0] or os.environ.get("LIGHTNING_PROF", "").strip() == "0":
+        if self is not ours[0] or switch("LIGHTNING_PROF") is False:
             return
         if (earlier := session_of(trainer)) is not None:  # a stage was started from inside another
             earlier.abandon()

@@ -9,13 +9,14 @@ from pathlib import Path
 
 import torch
 
+from lightning_prof._switches import switch
 from lightning_prof.callbacks.options import check_flags
 from lightning_prof.callbacks.session import Session
 from lightning_prof.callbacks.tool import Tool
 from lightning_prof.callbacks.torch_profiler import before_another_starts, other_profiler
 from lightning_prof.callbacks.window import AT_SET_UP, WindowCallback, WindowTool
 from lightning_prof.recording.device import CudaDevice
-from lightning_prof.recording.nvtx_ranges import CAPTURE_RANGE, nvtx_switch
+from lightning_prof.recording.nvtx_ranges import CAPTURE_RANGE
 
 
 class NVTXWindow(WindowCallback):
@@ -64,7 +65,7 @@ class NVTXWindow(WindowCallback):
         self._autograd_ranges = autograd_ranges
 
     def _tools(self, session: Session) -> list[Tool]:
-        if nvtx_switch() is False:
+        if switch("LIGHTNING_PROF_NVTX") is False:
             return []
         if find_spec("nvtx") is None:
             session.guard.warn("no nvtx", "NVTXWindow does nothing without NVIDIA's nvtx package: pip install nvtx.")

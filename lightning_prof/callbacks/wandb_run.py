@@ -1,12 +1,12 @@
 """Hands the final report to the W&B run of each WandbLogger. It never starts or finishes a run."""
 
 import dataclasses
-import os
 import re
 import tempfile
 from pathlib import Path
 from typing import Any
 
+from lightning_prof._switches import switch
 from lightning_prof.analysis.report import Report, report_stem
 from lightning_prof.callbacks.probe import is_a
 from lightning_prof.callbacks.tool import Tool
@@ -37,7 +37,7 @@ class WandbRun(Tool):
             # The tables go beside the latest metrics, and leave the run's last step where it was.
             logger.log_metrics(wandb_content.media(report), self.session.last_logger_step)
             allowed = all(getattr(callback, "upload_artifacts", True) for callback in self.session.callbacks)
-            if allowed and os.environ.get("LIGHTNING_PROF_UPLOAD", "").strip() != "0":
+            if allowed and switch("LIGHTNING_PROF_UPLOAD") is not False:
                 self._upload(run, report)
 
     def _upload(self, run: Any, report: Report) -> None:

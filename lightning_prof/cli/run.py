@@ -8,6 +8,7 @@ import sys
 
 from lightning_prof import _autostart
 from lightning_prof._errors import InputError
+from lightning_prof._switches import switch
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
     if dirpath and "://" not in dirpath:
         dirpath = os.path.abspath(dirpath)  # the script may change directory
     os.environ[_autostart.RUN_OPTIONS] = json.dumps({"dirpath": dirpath, "captures": captures, "window": window})
-    if os.environ.get("LIGHTNING_PROF", "").strip() != "0":
+    if switch("LIGHTNING_PROF") is not False:
         os.environ["LIGHTNING_PROF"] = "1"
 
     # In this process, so that signals, the exit status and DDP's relaunch all work as under `python SCRIPT`.

@@ -1,22 +1,17 @@
 """Phases as NVTX ranges. NVIDIA's `nvtx` package is used because, unlike `torch.cuda.nvtx`, it needs no GPU."""
 
-import os
 from collections.abc import Callable
 from importlib.util import find_spec
 
+from lightning_prof._switches import switch
 from lightning_prof.recording.recorder import Listener
 from lightning_prof.recording.tree import Node
 
 CAPTURE_RANGE = "lightning_prof_capture"
 
 
-def nvtx_switch() -> bool | None:
-    """What `LIGHTNING_PROF_NVTX` asks for: ranges everywhere, none at all, or (None) only in an `NVTXWindow`."""
-    return {"1": True, "0": False}.get(os.environ.get("LIGHTNING_PROF_NVTX", "").strip())
-
-
 def nvtx_everywhere() -> bool:
-    return bool(nvtx_switch() and find_spec("nvtx"))
+    return bool(switch("LIGHTNING_PROF_NVTX") and find_spec("nvtx"))
 
 
 class NvtxRanges(Listener):

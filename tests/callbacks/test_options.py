@@ -62,8 +62,9 @@ def test_bad_arguments_are_named(options):
         ProfilerSuite(**options)
 
 
-def test_the_off_switch(monkeypatch, tmp_path, capsys):
-    monkeypatch.setenv("LIGHTNING_PROF", "0")
+@pytest.mark.parametrize("off", ["0", "False", " off"])
+def test_the_off_switch(off, monkeypatch, tmp_path, capsys):
+    monkeypatch.setenv("LIGHTNING_PROF", off)
     trainer(suite := ProfilerSuite(), limit_val_batches=0).fit(Toy(), loader())
     assert (suite.report, list(tmp_path.iterdir()), capsys.readouterr().out) == (None, [], "")
 
