@@ -12,7 +12,7 @@ from lightning_prof._errors import Guard
 from lightning_prof.analysis.report import to_json
 from lightning_prof.callbacks.summary import summarize
 from lightning_prof.recording.ledger import Span
-from lightning_prof.recording.marks import Mark
+from lightning_prof.recording.marks import Mark, this_thread
 from lightning_prof.recording.recorder import Recorder
 
 PARTS = [Mark(f"gradient/{name}", automatic=True) for name in ("data", "transfer", "forward", "backward", "optimizer")]
@@ -28,11 +28,11 @@ class Run:
     def advance(self, count):
         """Take so many steps, and return the microseconds for each."""
         began, recorder = time.perf_counter(), self.recorder
+        this_thread.recorder = recorder
         for step, seconds in enumerate(DURATIONS[self.steps : self.steps + count].tolist(), self.steps):
             for part in PARTS:
-                recorder.enter(part)
-                self.now += seconds / len(PARTS)
-                recorder.leave(part)
+                with part:
+                    self.now += seconds / len(PARTS)
             recorder.cut(Span(step, step, step // 100, completes_epoch=step % 100 == 99, samples=32))
         self.steps += count
         return (time.perf_counter() - began) / count * 1e6

@@ -15,7 +15,7 @@ from lightning_prof.analysis.report import to_json
 from lightning_prof.callbacks.summary import summarize
 from lightning_prof.recording.distribution import Distribution
 from lightning_prof.recording.ledger import Span
-from lightning_prof.recording.marks import Mark, clean_name
+from lightning_prof.recording.marks import Mark, clean_name, this_thread
 from lightning_prof.recording.peaks import History
 from lightning_prof.recording.recorder import Listener, Recorder
 from tests.toys import Clock, assert_sound
@@ -42,12 +42,9 @@ class Depth(Listener):
         assert self.depth >= 0
 
 
-@settings(derandomize=True, deadline=None, max_examples=150, database=None)
-@given(st.lists(st.tuples(operations, st.integers(0, 50)), max_size=60))
-def test_any_sequence_keeps_the_partition_and_survives_saving(sequence):
-    clock, guard, marks, epoch = Clock(), Guard(), {}, 0
-    recorder = Recorder(clock, guard)
-    recorder.listen(ranges := Depth())
+def play(sequence, recorder, clock):
+    marks, epoch = {}, 0
+    outer, this_thread.recorder = this_thread.recorder, recorder
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for number, ((operation, name), milliseconds) in enumerate(sequence):
@@ -56,19 +53,40 @@ def test_any_sequence_keeps_the_partition_and_survives_saving(sequence):
                 kind = {"automatic": operation in ("start", "stop"), "pushed": operation.startswith("push")}
                 mark = marks.setdefault((name, *kind.values()), Mark(name, **kind))
                 for _ in range(70 if operation == "push deep" else 1):
-                    (recorder.leave if operation in ("leave", "stop") else recorder.enter)(mark)
+                    mark.__exit__(None, None, None) if operation in ("leave", "stop") else mark.__enter__()
             elif operation == "pop":
                 recorder.pop()
             else:
                 epoch += operation == "epoch"
                 step = None if operation in ("gap", "epoch") else number
                 recorder.cut(Span(step, step, epoch, operation == "warmup", operation == "captured", samples=2))
+        this_thread.recorder = outer
         assert_sound(summarize(recorder, None, running=True))
         recorder.close_all(failed=False)
     recorder.cut(Span())
+    return summarize(recorder, None, running=False)
+
+
+# Played three times over, so that marks meet the frames that they made.
+sequences = st.lists(st.tuples(operations, st.integers(0, 50)), max_size=60).map(lambda steps: 3 * steps)
+
+
+@settings(derandomize=True, deadline=None, max_examples=100, database=None)
+@given(sequences)
+def test_a_listener_changes_no_figure(sequence):
+    followed, alone = Recorder(Clock(), Guard()), Recorder(Clock(), Guard())
+    followed.listen(Listener())
+    assert play(sequence, followed, followed.clock) == play(sequence, alone, alone.clock)
+
+
+@settings(derandomize=True, deadline=None, max_examples=150, database=None)
+@given(sequences)
+def test_any_sequence_keeps_the_partition_and_survives_saving(sequence):
+    recorder = Recorder(clock := Clock(), Guard())
+    recorder.listen(ranges := Depth())
+    report = play(sequence, recorder, clock)
     assert sum(recorder.ledger.totals()) == pytest.approx(clock.now)
     assert (ranges.depth, recorder.listeners, recorder.current.path) == (0, (ranges,), "other")
-    report = summarize(recorder, None, running=False)
     assert_sound(report)
     assert parse_report(to_json(report), "saved") == report
 
