@@ -10,10 +10,10 @@ from typing import Any, Literal
 
 from lightning_prof._errors import InputError
 from lightning_prof._phases import outside_steps, top_of
-from lightning_prof.analysis.findings.floors import seconds_in, steady_total
 from lightning_prof.analysis.noise import Estimate, over_runs, paired_ratio, rate
 from lightning_prof.analysis.report import Report
 from lightning_prof.analysis.sections import Block
+from lightning_prof.analysis.shares import seconds_in, steady_total
 
 Source = Report | str | os.PathLike[str]
 

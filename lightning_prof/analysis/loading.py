@@ -30,16 +30,12 @@ def find_report(path: "str | os.PathLike[str]") -> tuple[Report, str]:
         raise InputError(f"{location} cannot be read: {error}") from None
 
 
-def rank_files(names: list[str], stage: str) -> list[str]:
-    return [name for name in names if re.fullmatch(rf"{report_stem(stage)}-rank\d+\.json", name)]
-
-
 def _load_folder(folder: Folder, location: str) -> tuple[Report, str]:
     names = folder.names()
     for stage in STAGE_PHASE:
         if (name := f"{report_stem(stage)}.json") in names:
             return _read(folder, name, os.path.join(location, name)), location
-        if of_ranks := rank_files(names, stage):
+        if of_ranks := [name for name in names if re.fullmatch(rf"{report_stem(stage)}-rank\d+\.json", name)]:
             return merge_ranks([_read(folder, name, os.path.join(location, name)) for name in of_ranks]), location
     if folder.is_folder("profile"):
         return _load_folder(Folder(folder.locate("profile")), os.path.join(location, "profile"))

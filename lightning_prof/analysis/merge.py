@@ -3,12 +3,11 @@
 from dataclasses import replace
 
 from lightning_prof.analysis.findings import find
-from lightning_prof.analysis.report import Report, Status
+from lightning_prof.analysis.report import MAX_ARTIFACTS, Report, Status
 from lightning_prof.analysis.sections import Memory, Phase, Rank
 
 _WORST_FIRST: tuple[Status, ...] = ("failed", "interrupted", "running", "finished")
 _PHASES_OVER_ALL_RANKS = 5000  # keeps a merged report under 2 MB
-_MAX_ARTIFACTS = 1000
 
 
 def summarize_rank(report: Report, ranks: int = 1) -> Rank:
@@ -42,7 +41,7 @@ def merge_ranks(reports: list[Report]) -> Report:
         hang=next((report.hang for report in reports if report.hang), None),
         steps=steps,
         ranks=[summarize_rank(report, len(reports)) for report in reports],
-        artifacts=[artifact for report in reports for artifact in report.artifacts][:_MAX_ARTIFACTS],
+        artifacts=[artifact for report in reports for artifact in report.artifacts][:MAX_ARTIFACTS],
         warnings=list(dict.fromkeys(warning for report in reports for warning in report.warnings))[:50],
         unmeasured=unmeasured,
     )

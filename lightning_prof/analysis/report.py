@@ -25,6 +25,7 @@ from lightning_prof.analysis.sections import (
 )
 
 SCHEMA = 1
+MAX_ARTIFACTS = 1000
 Status = Literal["running", "finished", "interrupted", "failed"]
 
 
@@ -99,8 +100,3 @@ def to_json(report: Report) -> bytes:
 def report_stem(stage: str, rank: int | None = None) -> str:
     """The report's file name without its extension."""
     return "report" + ("" if stage == "fit" else f"-{stage}") + ("" if rank is None else f"-rank{rank}")
-
-
-def timeline_seconds(phases: dict[str, Phase]) -> float:
-    """The whole run, on the report's timeline."""
-    return sum(phase.seconds for path, phase in phases.items() if "/" not in path)

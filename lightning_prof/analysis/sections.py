@@ -1,4 +1,4 @@
-"""The parts of a Report. Attribute names are the keys of report.json, and docs/report.md describes each."""
+"""The parts of a Report. Attribute names are the keys of report.json, and docs/reference.md describes each."""
 
 from dataclasses import dataclass, field
 

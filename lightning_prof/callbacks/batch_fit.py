@@ -1,9 +1,8 @@
 """The memory of inference and of a training step, and from their slopes the largest batch that should fit."""
 
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
@@ -11,23 +10,13 @@ from lightning_prof.analysis.report import Report
 from lightning_prof.callbacks.batches import count_samples
 from lightning_prof.callbacks.first_batch import FirstBatchTool
 from lightning_prof.callbacks.holdings import ByteCount
+from lightning_prof.callbacks.memory_census import Census
 from lightning_prof.callbacks.rehearsal import STEP_METHOD, copy_batch, rehearse, why_no_rehearsal
 from lightning_prof.callbacks.session import Session
+from lightning_prof.counting.copies import resized
 from lightning_prof.counting.storages import LiveBytes
 
-if TYPE_CHECKING:
-    from lightning_prof.callbacks.memory_audit import _Audit
-
 _USABLE_HEADROOM = 0.9  # the rest is left to fragmentation
-
-
-def _resized(batch: Any, size: int, new_size: int) -> Any:
-    """A copy of `batch` with `new_size` samples, cut or repeated from its own."""
-
-    def resize(tensor: Tensor) -> Tensor:
-        return tensor[torch.arange(new_size, device=tensor.device) % size] if tensor.shape[:1] == (size,) else tensor
-
-    return apply_to_collection(copy_batch(batch), Tensor, resize, allow_frozen=True)
 
 
 class _Levels(LiveBytes):
@@ -53,9 +42,9 @@ class _Stretch(NamedTuple):
 class BatchFit(FirstBatchTool):
     job = "measure_phases (the extra passes)"
 
-    def __init__(self, session: Session, audit: "_Audit") -> None:
+    def __init__(self, session: Session, census: Census) -> None:
         super().__init__(session)
-        self._audit = audit
+        self._census = census
         self._size = 0
         self._inference: int | None = None
         self._peaks: list[int] = []
@@ -66,8 +55,11 @@ class BatchFit(FirstBatchTool):
         if not size or why_no_rehearsal(self.session):
             return
         other_size = size + 1 if size <= 2 else max(size // 2, 2)  # batch norm refuses a single sample
-        own, other = (self._measure(batch, samples) for samples in (size, other_size))
+        own = self._measure(batch, size)
         self._peaks = [stretch.peak for stretch in own]
+        if count_samples(self._resized(batch, other_size)) != other_size:  # strings, ragged lists or graphs
+            return
+        other = self._measure(batch, other_size)
         # Each point of a step is linear in batch size, but which is the highest changes: weights' gradients set the
         # peak of a small batch, and activations that of a large one.
         for index, (here, there) in enumerate(zip(own, other, strict=False)):
@@ -75,6 +67,9 @@ class BatchFit(FirstBatchTool):
             points += zip(here.levels, there.levels, strict=True) if len(here.levels) == len(there.levels) else ()
             self._lines += [(index, level, (level - at) / (size - other_size)) for level, at in set(points)]
         self._inference = max(stretch.peak for stretch in self._measure_inference(batch))
+
+    def _resized(self, batch: Any, size: int) -> Any:
+        return apply_to_collection(copy_batch(batch), Tensor, resized, self._size, size, allow_frozen=True)
 
     def _measure_inference(self, batch: Any) -> list[_Stretch]:
         own = STEP_METHOD[self.session.stage]
@@ -85,8 +80,8 @@ class BatchFit(FirstBatchTool):
         return self._measure(batch, 1, own)
 
     def _measure(self, batch: Any, size: int, inference: str | None = None) -> list[_Stretch]:
-        gauge, stretches = self._audit.gauge, []
-        batch = _resized(batch, self._size, size)
+        gauge, stretches = self._census.gauge, []
+        batch = self._resized(batch, size)
         tensors: list[Tensor] = []
         apply_to_collection(batch, Tensor, tensors.append, allow_frozen=True)
         batch_bytes = ByteCount().of(tensors)
@@ -137,3 +132,5 @@ class BatchFit(FirstBatchTool):
         more = [(limit - held_through(stretch) - level) / slope for stretch, level, slope in self._lines if slope > 0]
         if more:
             memory.max_batch_size = max(int(self._size + min(more)), 0)
+        elif not self._lines:
+            report.unmeasured["memory.max_batch_size"] = "the batch could not be run at another size"

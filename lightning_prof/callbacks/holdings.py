@@ -27,14 +27,7 @@ _TORCH_STATE = frozenset(vars(nn.Module())) | {"_trainer", "trainer", "_hparams_
 def _storages(tensor: Tensor) -> list[torch.UntypedStorage]:
     if is_lazy(tensor):
         return []
-    if is_a(tensor, "ShardedTensor"):
-        parts = [shard.tensor for shard in tensor.local_shards()]  # type: ignore[attr-defined]
-    elif tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
-        parts = [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
-    elif tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
-        parts = [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
-    else:
-        parts = [tensor]
+    parts = [shard.tensor for shard in tensor.local_shards()] if is_a(tensor, "ShardedTensor") else [tensor]  # type: ignore[attr-defined]
     return [storage for part in parts for storage in storages_of(part)]
 
 

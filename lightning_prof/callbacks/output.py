@@ -9,12 +9,10 @@ from lightning.pytorch import Trainer
 from lightning_prof._errors import Guard
 from lightning_prof._storage import Folder
 from lightning_prof.analysis.merge import merge_ranks
-from lightning_prof.analysis.report import Report, report_stem, to_json
+from lightning_prof.analysis.report import MAX_ARTIFACTS, Report, report_stem, to_json
 from lightning_prof.analysis.sections import Artifact
 from lightning_prof.callbacks.ranks import gather_reports
 from lightning_prof.render.console import print_report
-
-_MAX_ARTIFACTS = 1000
 
 
 def default_dirpath(trainer: Trainer) -> str:
@@ -82,7 +80,7 @@ class Output:
 
     def add_artifact(self, kind: str, name: str, content: bytes) -> None:
         path = f"{report_stem(self._stage)}-files/{name}"
-        if self.write(path, content) and len(self.artifacts) < _MAX_ARTIFACTS:
+        if self.write(path, content) and len(self.artifacts) < MAX_ARTIFACTS:
             self.artifacts.append(Artifact(kind, path))
 
     def save(self, report: Report) -> None:

@@ -1,13 +1,14 @@
 """The exact peak of each phase, measured in the real first steps, first rollout and first validation."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch._C._profiler import RecordScope
 
 from lightning_prof._phases import OWN_WORK, parent_of, top_of
 from lightning_prof.analysis.report import Report
+from lightning_prof.callbacks.memory_census import Census
 from lightning_prof.callbacks.memory_gauge import Gauge
 from lightning_prof.callbacks.patches import Patches
 from lightning_prof.callbacks.session import Session
@@ -16,9 +17,6 @@ from lightning_prof.callbacks.torch_profiler import before_another_starts, other
 from lightning_prof.recording.ledger import Span
 from lightning_prof.recording.recorder import Listener
 from lightning_prof.recording.tree import Node
-
-if TYPE_CHECKING:
-    from lightning_prof.callbacks.memory_audit import _Audit
 
 _autograd: Any = torch._C._autograd
 _LONGEST_STRETCH_S = 10.0  # bounds the events that are kept, in a rollout or validation
@@ -84,9 +82,9 @@ class _HostMeter:
 class PhasePeaks(Tool, Listener):
     job = "measure_phases"
 
-    def __init__(self, session: Session, audit: "_Audit") -> None:
+    def __init__(self, session: Session, census: Census) -> None:
         super().__init__(session)
-        self._audit = audit
+        self._census = census
         self._meter: _DeviceMeter | _HostMeter | None = None
         self._paths: list[str] = []
         self._peaks: dict[str, int] = {}
@@ -137,13 +135,13 @@ class PhasePeaks(Tool, Listener):
         self._deadline = session.recorder.last + _LONGEST_STRETCH_S
         if self._meter is not None:
             return
-        if self._audit.gauge.cuda is not None:
-            self._meter = _DeviceMeter(self._audit.gauge)
+        if self._census.gauge.cuda is not None:
+            self._meter = _DeviceMeter(self._census.gauge)
         elif reason := other_profiler(session.probe):
             self._blocked = reason
             return
         else:
-            self._meter = _HostMeter(self._audit.count_parts(), self.free_torch_profiler)
+            self._meter = _HostMeter(self._census.count_parts(), self.free_torch_profiler)
         session.slowing_captures += 1
         session.span.captured = True
 

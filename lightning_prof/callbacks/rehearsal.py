@@ -15,12 +15,12 @@ import torch
 from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from lightning_prof.callbacks.patches import unwrapped
 from lightning_prof.callbacks.probe import is_a
+from lightning_prof.counting.copies import CopyTensorsWith
 
 if TYPE_CHECKING:
     from lightning_prof.callbacks.session import Session
@@ -29,25 +29,13 @@ STEP_METHOD = {"fit": "training_step", "validate": "validation_step", "test": "t
 _COPIED_UP_TO_BYTES = 16 * 2**20
 
 
-class _CopyTensors(TorchFunctionMode):
-    """Makes `deepcopy` accept tensors that hold a graph. With `shared`, large ones are shared, and noted there."""
-
-    def __init__(self, shared: set[int] | None = None) -> None:
-        super().__init__()
-        self._shared = shared
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not Tensor.__deepcopy__:
-            return func(*args, **(kwargs or {}))
-        tensor = args[0]
-        if self._shared is not None and tensor.layout == torch.strided and tensor.nbytes > _COPIED_UP_TO_BYTES:
-            self._shared.add(tensor.untyped_storage()._cdata)
-            return tensor.data
-        return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+def _detached_copy(tensor: Tensor) -> Tensor:
+    """Unlike `deepcopy`, this takes a tensor that holds a graph."""
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
 
 def copy_batch(batch: Any) -> Any:
-    with _CopyTensors():
+    with CopyTensorsWith(_detached_copy):
         return copy.deepcopy(batch)
 
 
@@ -123,8 +111,14 @@ class Rehearsal:
     def _copy(self, value: Any) -> Any:
         value = unwrapped(value)
         value = getattr(value, "_torchdynamo_orig_callable", value) if inspect.isfunction(value) else value
-        with _CopyTensors(self.shared):
+        with CopyTensorsWith(self._copy_or_share):
             return copy.deepcopy(value, self._memo)
+
+    def _copy_or_share(self, tensor: Tensor) -> Tensor:
+        if tensor.layout != torch.strided or tensor.nbytes <= _COPIED_UP_TO_BYTES:
+            return _detached_copy(tensor)
+        self.shared.add(tensor.untyped_storage()._cdata)
+        return tensor.data
 
     def _stand_in_for(self, module: nn.Module) -> Any:
         original: Any = type(module)

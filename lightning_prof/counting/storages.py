@@ -27,6 +27,10 @@ def storages_of(tensor: torch.Tensor) -> list[torch.UntypedStorage]:
         return [tensor.untyped_storage()]
     elif tensor.layout == torch.sparse_coo:
         parts = [tensor._indices(), tensor._values()]
+    elif tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        parts = [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    elif tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        parts = [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
     else:
         parts = []  # the other layouts do not show their storage
     return [storage for part in parts for storage in storages_of(part)]

@@ -2,7 +2,7 @@
 
 import copy
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from types import CellType, FunctionType, MethodType
 from typing import Any
@@ -10,21 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.overrides import TorchFunctionMode
 
 from lightning_prof._errors import InputError
+from lightning_prof.counting.copies import CopyTensorsWith, resized
 from lightning_prof.preflight._shapes import CPU, Shapes
-
-
-class _CopyTensorsWith(TorchFunctionMode):
-    """Makes `deepcopy` pass each tensor to a function, in whatever object the tensor sits."""
-
-    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
-        super().__init__()
-        self.function = function
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.function(args[0]) if func is Tensor.__deepcopy__ else func(*args, **(kwargs or {}))
 
 
 def _blank_like(tensor: Tensor, shapes: Shapes, dtype: torch.dtype | None = None) -> Tensor:
@@ -91,7 +80,7 @@ def copy_module(module: nn.Module, shapes: Shapes, dtype: torch.dtype | None, wi
     for tensor in (each for part in parts for each in (*part._parameters.values(), *part._buffers.values())):
         if tensor is not None and id(tensor) not in memo:
             memo[id(tensor)] = _copied(tensor, shapes, dtype)
-    with _CopyTensorsWith(lambda tensor: _copied(tensor, shapes)):
+    with CopyTensorsWith(lambda tensor: _copied(tensor, shapes)):
         for part in parts:
             state = {name: value for name, value in vars(part).items() if name != "_compiled_call_impl"}
             if "_orig_mod" in part._modules:  # torch.compile's wrapper, whose forward holds the original
@@ -125,7 +114,7 @@ def batch_tensors(batch: Any) -> list[Tensor]:
         found.append(tensor)
         return tensor
 
-    with _CopyTensorsWith(keep):
+    with CopyTensorsWith(keep):
         _copy_or_share(batch, {})
     return [tensor for tensor in found if tensor.dim()]
 
@@ -143,11 +132,8 @@ def tokens_per_sample(batch: Any) -> int | None:
 def copy_batch(batch: Any, shapes: Shapes, given_size: int, size: int) -> Any:
     """A copy with `size` samples, made by repeating the `given_size` that the batch has."""
 
-    def resized(tensor: Tensor) -> Tensor:
-        duplicate = _copied(tensor, shapes)
-        if size != given_size and tensor.dim() and len(tensor) == given_size:
-            duplicate = duplicate[torch.arange(size) % given_size]
-        return duplicate.requires_grad_(tensor.requires_grad)
+    def copied(tensor: Tensor) -> Tensor:
+        return resized(_copied(tensor, shapes), given_size, size).requires_grad_(tensor.requires_grad)
 
-    with _CopyTensorsWith(resized):
+    with CopyTensorsWith(copied):
         return _copy_or_share(batch, {})

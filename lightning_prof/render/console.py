@@ -6,7 +6,8 @@ import rich
 from rich.text import Text
 
 from lightning_prof._units import amount, counted, duration, printable
-from lightning_prof.analysis.report import Report, timeline_seconds
+from lightning_prof.analysis.report import Report
+from lightning_prof.analysis.shares import timeline_seconds
 from lightning_prof.render import wording
 from lightning_prof.render.console_captures import function_lines, operator_lines
 from lightning_prof.render.console_ranks import rank_lines

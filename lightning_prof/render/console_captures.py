@@ -5,6 +5,7 @@ from rich.text import Text
 from lightning_prof._units import amount, duration
 from lightning_prof.analysis.report import Report
 from lightning_prof.render.lines import row
+from lightning_prof.render.tables import latest_call_graph, latest_trace, own_time_column
 from lightning_prof.render.wording import window_name
 
 _PHASES_SHOWN = 4
@@ -13,12 +14,10 @@ _COLUMNS = (9, 10, 10)
 
 
 def operator_lines(report: Report) -> list[Text]:
-    """Of the latest trace."""
-    capture = next((capture for capture in reversed(report.captures) if capture.operators), None)
+    capture = latest_trace(report)
     if capture is None:
         return []
-    on_device = any(cost.device_s is not None for costs in capture.operators.values() for cost in costs)
-    columns = ("calls", "device" if on_device else "self", "total")
+    columns = ("calls", own_time_column(capture), "total")
     lines = [row(f"Costliest operators, {window_name(capture)}", columns, _COLUMNS, "bold")]
     for path, costs in list(capture.operators.items())[:_PHASES_SHOWN]:
         lines.append(row(path, (), (), "cyan"))
@@ -30,8 +29,7 @@ def operator_lines(report: Report) -> list[Text]:
 
 
 def function_lines(report: Report) -> list[Text]:
-    """Of the latest call graph."""
-    capture = next((capture for capture in reversed(report.captures) if capture.functions), None)
+    capture = latest_call_graph(report)
     if capture is None:
         return []
     lines = [row(f"Costliest functions, {window_name(capture)}", ("calls", "self", "total"), _COLUMNS, "bold")]

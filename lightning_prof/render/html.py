@@ -14,7 +14,7 @@ from lightning_prof.render import wording
 from lightning_prof.render.figures import colour_of, render_figures
 from lightning_prof.render.memory_facts import memory_facts
 from lightning_prof.render.phase_rows import phase_rows
-from lightning_prof.render.tables import phase_table, rank_table
+from lightning_prof.render.tables import latest_call_graph, latest_trace, own_time_column, phase_table, rank_table
 
 _MAX_TEXT = 600
 _MAX_ROWS = 64
@@ -197,17 +197,13 @@ def _captures(report: Report, folder: str | None) -> str:
             name = f'<a href="./{quote(f"{folder}/{artifact.path}".removeprefix("./"), errors="replace")}">{name}</a>'
         links.append(f'{name} <span class="quiet">{_OPENS_WITH.get(artifact.kind, _text(artifact.kind, 40))}</span>')
     content = _list(links)
-    if trace := next((capture for capture in reversed(report.captures) if capture.operators), None):
+    if trace := latest_trace(report):
         rows: list[Sequence[str]] = []
         for path, costs in trace.operators.items():
             rows += [(f"<b>{_text(path, 120)}</b>", "", "", ""), *map(_cost_cells, costs[:5])]
-        own = (
-            "device"
-            if any(cost.device_s is not None for costs in trace.operators.values() for cost in costs)
-            else "self"
-        )
+        own = own_time_column(trace)
         content += _table((f"costliest operators, {wording.window_name(trace)}", "calls", own, "total"), rows)
-    if graph := next((capture for capture in reversed(report.captures) if capture.functions), None):
+    if graph := latest_call_graph(report):
         columns = (f"costliest functions, {wording.window_name(graph)}", "calls", "self", "total")
         content += _table(columns, map(_cost_cells, graph.functions))
     return content

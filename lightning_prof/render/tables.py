@@ -2,9 +2,10 @@
 
 from typing import Any, NamedTuple
 
-from lightning_prof.analysis.findings.floors import steady_total
 from lightning_prof.analysis.findings.ranks import waiting_seconds
-from lightning_prof.analysis.report import Report, timeline_seconds
+from lightning_prof.analysis.report import Report
+from lightning_prof.analysis.sections import Capture
+from lightning_prof.analysis.shares import steady_total, timeline_seconds
 from lightning_prof.render.memory_facts import memory_parts
 from lightning_prof.render.phase_rows import phase_rows
 
@@ -56,3 +57,17 @@ def rank_table(report: Report) -> Table:
 
 def memory_table(report: Report) -> Table:
     return Table(("part", "bytes"), list(memory_parts(report.memory).items()) if report.memory else [])
+
+
+def latest_trace(report: Report) -> Capture | None:
+    return next((capture for capture in reversed(report.captures) if capture.operators), None)
+
+
+def latest_call_graph(report: Report) -> Capture | None:
+    return next((capture for capture in reversed(report.captures) if capture.functions), None)
+
+
+def own_time_column(trace: Capture) -> str:
+    """What `Cost.seconds` is in this trace."""
+    on_device = any(cost.device_s is not None for costs in trace.operators.values() for cost in costs)
+    return "device" if on_device else "self"

@@ -4,7 +4,8 @@ import io
 from typing import Any
 
 from lightning_prof._phases import TOP_LEVEL
-from lightning_prof.analysis.report import Report, timeline_seconds
+from lightning_prof.analysis.report import Report
+from lightning_prof.analysis.shares import timeline_seconds
 from lightning_prof.render import tables, wording
 
 

@@ -191,6 +191,23 @@ def test_the_largest_batch_uses_the_headroom(monkeypatch, batch_size):
     assert needed == pytest.approx(0.9 * memory.headroom_bytes, rel=0.02)
 
 
+def test_a_batch_that_cannot_be_resized_gets_no_invented_figures():
+    class Captioned(Toy):
+        def training_step(self, batch, batch_idx):
+            captions, rows = batch
+            return self.loss(torch.stack([rows[index] for index in range(len(captions))]))
+
+    train = DataLoader([("a caption", torch.ones(4))] * 24, batch_size=6)
+    report = profile(Captioned(), suite=MemoryAudit(measure_phases=True), train=train)
+    memory = report.memory
+    assert (memory.batch_size, memory.inference_peak_bytes, memory.max_batch_size) == (6, None, None)
+    assert memory.training_peak_bytes > memory.parameter_bytes
+    assert (report.unmeasured["memory.max_batch_size"], report.warnings) == (
+        "the batch could not be run at another size",
+        [],
+    )
+
+
 def test_inference_where_validation_takes_other_batches():
     class Paired(Wide):
         def training_step(self, batch, batch_idx):

@@ -1,8 +1,8 @@
 """When a cost is worth a finding."""
 
 from lightning_prof._units import duration
-from lightning_prof.analysis.report import Report, timeline_seconds
-from lightning_prof.analysis.sections import Phase
+from lightning_prof.analysis.report import Report
+from lightning_prof.analysis.shares import steady_total, timeline_seconds
 
 LEAST_SHARE = 0.10  # of the run's steady time
 LEAST_SECONDS = 0.5
@@ -11,24 +11,6 @@ MOST_STALLED_STEPS = 0.25  # more than this share is a slow phase, not a stall
 LEAST_HEADROOM = 0.10  # of capacity
 LEAST_LEAK_BYTES = 64e6
 NEAR_LIMIT_STEPS = 100_000  # a smaller leak counts too if it would reach the limit within these
-
-
-def steady_total(phases: dict[str, Phase]) -> float:
-    """The run without warm-up, captures and the profiler's own passes."""
-    return sum(phase.steady_seconds for path, phase in phases.items() if "/" not in path and path != "warmup")
-
-
-def seconds_in(phases: dict[str, Phase], path: str) -> float:
-    return phases[path].steady_seconds if path in phases else 0.0
-
-
-def own_seconds(phases: dict[str, Phase]) -> dict[str, float]:
-    """Each phase's steady time outside its children."""
-    own = {path: phase.steady_seconds for path, phase in phases.items()}
-    for path, phase in phases.items():
-        if (parent := path.rpartition("/")[0]) in own:
-            own[parent] -= phase.steady_seconds
-    return own
 
 
 def matters(report: Report, seconds: float, calls: int = 1) -> bool:

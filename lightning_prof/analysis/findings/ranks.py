@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from statistics import median
 
 from lightning_prof._units import duration
-from lightning_prof.analysis.findings.floors import cost, matters, own_seconds, seconds_in, steady_total
+from lightning_prof.analysis.findings.floors import cost, matters
 from lightning_prof.analysis.report import Report
 from lightning_prof.analysis.sections import Finding, Rank
+from lightning_prof.analysis.shares import own_seconds, seconds_in, steady_total
 
 BACKWARD = "gradient/backward"
 

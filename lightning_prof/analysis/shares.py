@@ -1,0 +1,27 @@
+"""Sums over a report's phases."""
+
+from lightning_prof._phases import parent_of
+from lightning_prof.analysis.sections import Phase
+
+
+def timeline_seconds(phases: dict[str, Phase]) -> float:
+    """The whole run, on the report's timeline."""
+    return sum(phase.seconds for path, phase in phases.items() if "/" not in path)
+
+
+def steady_total(phases: dict[str, Phase]) -> float:
+    """The run without warm-up, captures and the profiler's own passes."""
+    return sum(phase.steady_seconds for path, phase in phases.items() if "/" not in path and path != "warmup")
+
+
+def seconds_in(phases: dict[str, Phase], path: str) -> float:
+    return phases[path].steady_seconds if path in phases else 0.0
+
+
+def own_seconds(phases: dict[str, Phase]) -> dict[str, float]:
+    """Each phase's steady time outside its children."""
+    own = {path: phase.steady_seconds for path, phase in phases.items()}
+    for path, phase in phases.items():
+        if (parent := parent_of(path)) in own:
+            own[parent] -= phase.steady_seconds
+    return own
