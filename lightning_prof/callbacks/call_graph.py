@@ -5,7 +5,9 @@ import marshal
 import os
 import re
 import sys
+from collections.abc import Callable
 from pathlib import Path
+from threading import get_ident
 from typing import Any
 
 import lightning_prof
@@ -81,6 +83,24 @@ def _python_profiler_is_active() -> bool:
     return sys.getprofile() is not None or bool(monitoring and monitoring.get_tool(monitoring.PROFILER_ID))
 
 
+def _keep_to_this_thread() -> None:
+    """From Python 3.12 on, cProfile hears every thread, and mixes their calls into one stack."""
+    monitoring = getattr(sys, "monitoring", None)
+    if monitoring is None:
+        return
+    tool, thread = monitoring.PROFILER_ID, get_ident()
+
+    def on_this_thread(callback: Callable[..., object]) -> Callable[..., object]:
+        return lambda *args: callback(*args) if get_ident() == thread else None
+
+    events = monitoring.get_events(tool)
+    monitoring.set_events(tool, 0)
+    for event in filter(None, vars(monitoring.events).values()):
+        if (callback := monitoring.register_callback(tool, event, None)) is not None:
+            monitoring.register_callback(tool, event, on_this_thread(callback))
+    monitoring.set_events(tool, events)
+
+
 class _CallProfiler(WindowTool, Listener):
     def __init__(self, session: Session, callback: CallGraph) -> None:
         super().__init__(session, callback)
@@ -118,6 +138,7 @@ class _CallProfiler(WindowTool, Listener):
         elif self._profile is not None:
             self._running = True
             self._profile.enable()
+            _keep_to_this_thread()
 
     def _pause(self) -> None:
         if self._running and self._profile is not None:

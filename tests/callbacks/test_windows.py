@@ -6,6 +6,7 @@ import gzip
 import json
 import pstats
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -254,6 +255,21 @@ def test_call_graph(capsys):
     assert saved["busy"].ncalls == "2"
     assert "export_chrome_trace" not in saved
     assert "busy (callbacks/test_windows.py" in capsys.readouterr().out
+
+
+def test_a_call_graph_holds_only_the_training_thread():
+    def elsewhere():
+        return busy()
+
+    class Threaded(Toy):
+        def training_step(self, batch, batch_idx):
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(elsewhere).result()
+            return self.loss(batch)
+
+    report = profile(Threaded(), CallGraph(start_step=1, num_steps=2), max_steps=4)
+    saved = pstats.Stats(str(files(report, "callgraph")[0])).get_stats_profile().func_profiles
+    assert (saved["submit"].ncalls, "elsewhere" in saved) == ("2", False)
 
 
 def test_call_graph_beside_another_python_profiler():
