@@ -34,6 +34,8 @@ class Settings:
     accumulate_grad_batches: int | None = None
     log_every_n_steps: int | None = None
     sync_device: bool = False
+    val_num_workers: int | None = None
+    val_persistent_workers: bool | None = None
 
 
 @dataclass
@@ -161,6 +163,8 @@ class Holder:
     name: str
     bytes: int
     tensors: int = 0
+    full_bytes: int | None = None
+    keeps_graphs: bool = False
 
 
 @dataclass
@@ -208,6 +212,7 @@ class Rank:
     steps: Steps = field(default_factory=Steps)
     phases: dict[str, Phase] = field(default_factory=dict)
     memory: Memory | None = None
+    stalls: Stalls | None = None
 
 
 @dataclass

@@ -19,6 +19,8 @@ from lightning_prof.counting.storages import storages_of
 _ITEMS_READ = 5000  # of a longer container, these stand for all
 _OBJECTS_AN_ATTRIBUTE = 30_000
 _OBJECTS_IN_ALL = 150_000
+GRAPH_NODES_AN_ATTRIBUTE = 20_000
+_GRAPH_NODES_IN_ALL = 60_000
 _MAX_DEPTH = 6
 _NOT_DATA = (type, ModuleType, FunctionType, MethodType, nn.Module, torch.optim.Optimizer)
 _TORCH_STATE = frozenset(vars(nn.Module())) | {"_trainer", "trainer", "_hparams_initial", "log", "log_dict"}
@@ -52,8 +54,9 @@ class ByteCount:
 class Holding:
     bytes: float = 0.0
     tensors: float = 0.0
-    holds_graph: bool = False
-    is_capped: bool = False  # it holds a deque that has a maximum length
+    graph_nodes: int = 0  # of the autograd graphs that its tensors keep alive
+    capped_bytes: float = 0.0  # the part of `bytes` that is in deques with a maximum length
+    room_bytes: float = 0.0  # what those will add before they are full
 
 
 class _Walk:
@@ -61,31 +64,33 @@ class _Walk:
         self.visits = 0
         self._count = count
         self._seen: set[int] = set()
+        self._nodes: set[object] = set()
+        self._node_limit = 0
 
     def measure(self, value: object) -> Holding:
         holding, limit = Holding(), min(self.visits + _OBJECTS_AN_ATTRIBUTE, _OBJECTS_IN_ALL)
-        self._add(value, holding, 1.0, 0, limit)
+        self._node_limit = min(len(self._nodes) + GRAPH_NODES_AN_ATTRIBUTE, _GRAPH_NODES_IN_ALL)
+        self._add(value, holding, 0, limit)
         return holding
 
-    def _add(self, value: Any, holding: Holding, weight: float, depth: int, limit: int) -> None:
+    def _add(self, value: Any, holding: Holding, depth: int, limit: int) -> None:
         self.visits += 1
         if value is None or id(value) in self._seen or isinstance(value, _NOT_DATA) or is_a(value, "Trainer"):
             return
         self._seen.add(id(value))
         if isinstance(value, Tensor):
-            holding.bytes += weight * self._count.of([value])
-            holding.tensors += weight
-            holding.holds_graph |= value.grad_fn is not None
+            holding.bytes += self._count.of([value])
+            holding.tensors += 1
+            holding.graph_nodes += self._new_graph_nodes(value)
         elif isinstance(value, np.ndarray):
-            holding.bytes += weight * value.nbytes * (not isinstance(value, np.memmap))
-            holding.tensors += weight
+            holding.bytes += value.nbytes * (not isinstance(value, np.memmap))
+            holding.tensors += 1
         elif isinstance(value, str | bytes | bytearray | int | float):
-            holding.bytes += weight * getsizeof(value)
+            holding.bytes += getsizeof(value)
         elif depth < _MAX_DEPTH:
-            holding.is_capped |= isinstance(value, deque) and value.maxlen is not None
-            self._add_items(value, holding, weight, depth + 1, limit)
+            self._add_items(value, holding, depth + 1, limit)
 
-    def _add_items(self, value: Any, holding: Holding, weight: float, depth: int, limit: int) -> None:
+    def _add_items(self, value: Any, holding: Holding, depth: int, limit: int) -> None:
         if isinstance(value, dict):
             items: Any = dict.values(value)
         else:
@@ -94,13 +99,27 @@ class _Walk:
         for item in list(islice(items, _ITEMS_READ)):
             if read and self.visits > limit:
                 break
-            self._add(item, part, 1.0, depth, limit)
+            self._add(item, part, depth, limit)
             read += 1
-        scale = weight * len(items) / max(read, 1)
+        scale = len(items) / max(read, 1)
         holding.bytes += scale * part.bytes
         holding.tensors += scale * part.tensors
-        holding.holds_graph |= part.holds_graph
-        holding.is_capped |= part.is_capped
+        holding.graph_nodes += part.graph_nodes
+        if isinstance(value, deque) and value.maxlen is not None:
+            holding.capped_bytes += scale * part.bytes
+            holding.room_bytes += (value.maxlen - len(value)) * part.bytes / max(read, 1)
+        else:
+            holding.capped_bytes += scale * part.capped_bytes
+            holding.room_bytes += scale * part.room_bytes
+
+    def _new_graph_nodes(self, tensor: Tensor) -> int:
+        before = len(self._nodes)
+        pending: list[Any] = [tensor.grad_fn]
+        while pending and len(self._nodes) < self._node_limit:
+            if (node := pending.pop()) is not None and node not in self._nodes:
+                self._nodes.add(node)
+                pending += [earlier for earlier, _ in node.next_functions]
+        return len(self._nodes) - before
 
 
 def attribute_holdings(module: nn.Module, others: Iterable[object]) -> dict[str, Holding]:

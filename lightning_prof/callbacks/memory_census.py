@@ -6,9 +6,10 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from lightning_prof.analysis.report import Report
-from lightning_prof.analysis.sections import Holder, Memory
+from lightning_prof.analysis.sections import Holder
 from lightning_prof.callbacks.failure import is_out_of_memory
-from lightning_prof.callbacks.holdings import ByteCount, Holding, attribute_holdings
+from lightning_prof.callbacks.holdings import ByteCount, attribute_holdings
+from lightning_prof.callbacks.leaks import HOLDERS_SHOWN, Inventory, explain_growth
 from lightning_prof.callbacks.memory_gauge import Gauge
 from lightning_prof.callbacks.probe import is_a
 from lightning_prof.callbacks.session import Session
@@ -20,7 +21,7 @@ _READ_EVERY_S = 0.25
 _READ_AT_MOST_EVERY_S = 0.05
 _READ_EVERY_STEPS = 256
 _STEPS_ALL_READ = 16
-_HOLDERS_SHOWN = 6
+_GROWTH_WORTH_A_LOOK_BYTES = 8e6
 
 
 class Census(Tool):
@@ -32,7 +33,9 @@ class Census(Tool):
         self._baseline: int | None = None
         self._read_at = (0, 0.0)  # the step and the time
         self._next_census = 0
-        self._held_early: dict[str, Holding] | None = None
+        self._held_early: Inventory | None = None
+        self._held_later: Inventory | None = None
+        self._used_early = 0
         self._holders: list[Holder] = []
 
     def set_up(self) -> None:
@@ -80,7 +83,9 @@ class Census(Tool):
         self.gauge.read_driver()
         if step >= 1 and self._held_early is None:
             self.gauge.read_workers(at_once=True)
-            self._held_early = self._holdings()
+            self._held_early, self._used_early = self._inventory(), self.gauge.used
+        elif self._held_early is not None and self.gauge.used > self._used_early + _GROWTH_WORTH_A_LOOK_BYTES:
+            self._held_later = self._inventory()  # what has grown may be emptied before the end
 
     def epoch_ended(self) -> None:
         self.gauge.read()
@@ -104,12 +109,14 @@ class Census(Tool):
         metrics["prof/memory/peak_bytes"] = self.gauge.peak_bytes()
         metrics["prof/memory/used_bytes"] = self.gauge.used
 
-    def _holdings(self) -> dict[str, Holding]:
+    def _inventory(self) -> Inventory:
         session = self.session
         callbacks = [
             one for one in session.trainer.callbacks if one not in session.callbacks and not is_a(one, "ProgressBar")
         ]
-        return attribute_holdings(session.module, [*callbacks, session.trainer.datamodule])
+        return Inventory(
+            session.steps_done, attribute_holdings(session.module, [*callbacks, session.trainer.datamodule])
+        )
 
     def _largest_holders(self) -> list[Holder]:
         names = {
@@ -119,14 +126,13 @@ class Census(Tool):
             "optimizer": "optimizer state",
         }
         holders = [Holder(names[part], size) for part, size in self._parts.items()]
-        holdings = self._holdings()
+        now = self._inventory()
+        holdings, early = now.holdings, (self._held_early or now).holdings
         holders += [Holder(name, int(held.bytes), round(held.tensors)) for name, held in holdings.items()]
-        added = sum(held.bytes for held in holdings.values()) - sum(
-            held.bytes for held in (self._held_early or holdings).values()
-        )
+        added = sum(held.bytes for held in holdings.values()) - sum(held.bytes for held in early.values())
         rest = self.gauge.peak.value - (self._baseline or 0) - sum(self._parts.values()) - max(added, 0)
         holders.append(Holder("activations and the rest", int(rest)))
-        return sorted((one for one in holders if one.bytes > 0), key=lambda one: -one.bytes)[:_HOLDERS_SHOWN]
+        return sorted((one for one in holders if one.bytes > 0), key=lambda one: -one.bytes)[:HOLDERS_SHOWN]
 
     def describe(self, report: Report) -> None:
         memory = report.memory = self.gauge.describe(self.session.options.warmup_steps)
@@ -139,23 +145,7 @@ class Census(Tool):
         if memory.growth_bytes_per_step is None:
             report.unmeasured["memory.growth_bytes_per_step"] = "the run had too few steps"
         elif memory.growth_bytes_per_step and self._held_early is not None:
-            self._name_what_grows(memory, self._held_early)
-
-    def _name_what_grows(self, memory: Memory, early: dict[str, Holding]) -> None:
-        steps = self.session.steps_done
-        growth = (memory.growth_bytes_per_step or 0) * steps
-        filling = 0.0
-        for name, held in self._holdings().items():
-            before = early.get(name, Holding())
-            keeps_graphs = held.holds_graph and held.tensors - before.tensors > steps / 2
-            if held.is_capped:
-                filling += held.bytes - before.bytes
-            elif held.bytes - before.bytes > growth / 10 or keeps_graphs:
-                memory.growing.append(Holder(name, int(held.bytes), round(held.tensors)))
-        memory.growing = sorted(memory.growing, key=lambda one: -one.bytes)[:_HOLDERS_SHOWN]
-        if filling > growth / 2 and not memory.growing:
-            memory.notes.append("Memory grows because a deque is filling to its maxlen.")
-            memory.growth_bytes_per_step, memory.growth_measure, memory.steps_until_limit = 0.0, None, None
+            explain_growth(memory, self._held_early, self._held_later, self._inventory())
 
 
 class GradientCount(Tool, Listener):

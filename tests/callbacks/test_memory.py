@@ -245,6 +245,53 @@ def test_a_replay_buffer_with_a_cap_is_no_leak(capacity):
     assert (report.memory.growth_bytes_per_step, kinds(report)) == (0, [])
 
 
+def test_a_capped_buffer_that_will_not_fit_is_a_threat():
+    module = Toy()
+    module.replay = deque(maxlen=10**7)
+    report = profile(module, each_step(lambda _: module.replay.append(fresh_block(2 * MB))), train=loader(120))
+    [finding] = report.findings
+    assert "Toy.replay: 120 tensors, 240 MB, and 20.0 TB when full" in finding.evidence
+    assert "Lower the maxlen" in finding.advice
+
+
+def test_a_deque_beside_a_leak_does_not_hide_it():
+    def keep(step):
+        module.stats["all"].append(fresh_block(2 * MB))
+        module.stats["recent"].append(float(step))
+
+    module = Toy()
+    module.stats = {"recent": deque(maxlen=100), "all": []}
+    [finding] = profile(module, each_step(keep), train=loader(120)).findings
+    assert "Toy.stats: 120 tensors, 240 MB." in finding.evidence
+
+
+def test_a_sum_that_was_never_detached_is_named():
+    class Summing(Toy):
+        total = 0
+
+        def training_step(self, batch, batch_idx):
+            self.total = self.total + (self.layer.bias * fresh_block(2 * MB).view(torch.float32)).sum()
+            self.latest = loss = self.loss(batch)
+            return loss
+
+    report = profile(Summing(), train=loader(120))
+    assert [(holder.name, holder.keeps_graphs) for holder in report.memory.growing] == [("Summing.total", True)]
+    assert report.findings[0].advice == "Call .detach() or .item() on what goes into Summing.total."
+
+
+def test_outputs_that_are_cleared_at_the_end_of_the_only_epoch_are_no_leak():
+    module = Toy()
+    module.outputs = []
+    clearing = LambdaCallback(on_train_epoch_end=lambda *_: module.outputs.clear())
+    report = profile(
+        module, clearing, each_step(lambda _: module.outputs.append(fresh_block(2 * MB))), train=loader(120)
+    )
+    assert (kinds(report), report.memory.notes) == (
+        [],
+        ["Memory grew because Toy.outputs filled. It has been emptied since."],
+    )
+
+
 def test_a_preallocated_array_that_fills_is_no_leak():
     replay = np.zeros((1000, 2 * MB), np.uint8)
     report = profile(Toy(), each_step(lambda step: replay[step].fill(1)), train=loader(120))

@@ -17,7 +17,17 @@ _ADVICE = {
 
 
 def holder_text(holder: Holder) -> str:
-    return f"{holder.name}: {counted(holder.tensors, 'tensor') + ', ' if holder.tensors else ''}{size(holder.bytes)}"
+    text = f"{holder.name}: {counted(holder.tensors, 'tensor') + ', ' if holder.tensors else ''}{size(holder.bytes)}"
+    text += f", and {size(holder.full_bytes)} when full" if holder.full_bytes else ""
+    return text + (", with the autograd graphs of earlier steps" if holder.keeps_graphs else "")
+
+
+def _leak_advice(holder: Holder) -> str:
+    if holder.full_bytes:
+        return f"Lower the maxlen in {holder.name}, or store its items in a smaller type, such as uint8."
+    if holder.keeps_graphs:
+        return f"Call .detach() or .item() on what goes into {holder.name}."
+    return f"Clear {holder.name} or cap its length, and store .detach() or .item() of what it needs."
 
 
 def _of_each_rank(report: Report) -> list[tuple[int | None, Memory]]:
@@ -40,7 +50,7 @@ def memory_leak(report: Report) -> Iterator[Finding]:
     )
     if memory.growing:
         evidence += f" {'; '.join(map(holder_text, memory.growing[:3]))}."
-        advice = f"Clear {memory.growing[0].name} or cap its length, and store .detach() or .item() of what it needs."
+        advice = _leak_advice(memory.growing[0])
     else:
         advice = "No attribute of the module or a callback holds it. Look at globals, caches and the dataset."
     yield Finding("memory_leak", None, rank, None, evidence, advice)
