@@ -60,6 +60,7 @@ class Comparison:
     fail_memory_above: float | None = None
     memory_exceeded: bool = False
     warnings: list[str] = field(default_factory=list)
+    doubt: str | None = None  # why it cannot pass, whatever the times say
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -114,6 +115,12 @@ def compare(
         comparison.verdict, comparison.exit_status = "not_slower", 0
     comparison.warnings = _differences(before, after)
     _compare_memory(comparison, before, after, fail_memory_above)
+    if any(report.status in ("failed", "running") for report in after):
+        comparison.doubt = "A new run failed, or never ended."
+    elif len({report.stage for report in (*before, *after)}) > 1:
+        comparison.doubt = "The reports are of different stages."
+    if comparison.doubt:
+        comparison.exit_status = comparison.exit_status or 3
     return comparison
 
 
@@ -206,8 +213,8 @@ def _compare_memory(comparison: Comparison, before: list[Report], after: list[Re
     measures = {report.memory and report.memory.measure for report in (*before, *after)}
     if len(measures) > 1 or not all(peak > 0 for side in peaks for peak in side):
         if limit is not None:
-            comparison.warnings.append("Peak memory was not measured the same way in all runs, so it cannot be judged.")
-            comparison.exit_status = comparison.exit_status or 3
+            comparison.doubt = "Peak memory was not measured the same way in all runs, so it cannot be judged."
+            comparison.warnings.append(comparison.doubt)
         return
     comparison.base_peak_bytes, comparison.new_peak_bytes = base, new = [round(mean(side)) for side in peaks]
     comparison.memory_percent = 100 * (new / base - 1)

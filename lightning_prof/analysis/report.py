@@ -75,7 +75,7 @@ class Report:
         """
         from lightning_prof.analysis.loading import find_report
 
-        return find_report(path)[0]
+        return find_report(path).report
 
     def to_dict(self) -> dict[str, Any]:
         """The content of report.json."""

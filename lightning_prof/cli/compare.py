@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     formats = parser.add_mutually_exclusive_group()
     formats.add_argument("--json", action="store_true", help="print the comparison as JSON")
     formats.add_argument("--markdown", action="store_true", help="print Markdown, for a pull request")
-    parser.epilog = "Exit status: 0 not slower, 1 slower or past the memory limit, 2 bad input, 3 too noisy to say."
+    parser.epilog = "Exit status: 0 not slower, 1 slower or past the memory limit, 2 bad input, 3 cannot say."
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -53,7 +53,12 @@ def load_config(
             key, equals, text = override.partition("=")
             if not equals or not key.strip(" .") or key.count(".") > MAX_DEPTH:
                 raise InputError(f"{source}: write it as key=value, such as trainer.max_epochs=5.")
-            OmegaConf.update(config, key.strip(), _load_yaml(text, source), merge=True)
+            OmegaConf.update(
+                config,
+                _with_init_args(OmegaConf.to_container(config), key.strip()),
+                _load_yaml(text, source),
+                merge=True,
+            )
         source = ", ".join(paths) or "--override"
         _check_interpolations(OmegaConf.to_container(config), source)
         resolved: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
@@ -63,6 +68,17 @@ def load_config(
         key = f" at {error.full_key}" if getattr(error, "full_key", None) else ""  # type: ignore[union-attr]
         raise InputError(f"{source}{key}: {str(error).splitlines()[0]}") from None
     return dict(resolved)
+
+
+def _with_init_args(config: Any, key: str) -> str:
+    """As in LightningCLI, `data.batch_size` is short for `data.init_args.batch_size` where `data` names a class."""
+    path: list[str] = []
+    for part in key.split("."):
+        owner = _value_at(config, tuple(path))
+        if isinstance(owner, dict) and "class_path" in owner and part not in (*owner, "init_args", "dict_kwargs"):
+            path.append("init_args")
+        path.append(part)
+    return ".".join(path)
 
 
 def _merge(config: DictConfig, added: dict[str, Any]) -> DictConfig:

@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from lightning_prof.analysis.loading import find_report
 
-    report, folder = find_report(arguments.path)
+    report, folder, source = find_report(arguments.path)
     if arguments.html is not None:
         from lightning_prof.render.html import html_page
 
@@ -36,5 +36,5 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         from lightning_prof.render.console import print_report
 
-        print_report(report, arguments.html)
+        print_report(report, arguments.html or source)
     return 0

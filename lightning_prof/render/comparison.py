@@ -48,7 +48,7 @@ def _verdict(comparison: Comparison) -> str:
         text += (
             f" Peak memory rose {comparison.memory_percent:.1f}%, past its limit of {comparison.fail_memory_above:g}%."
         )
-    return text
+    return f"No pass. {comparison.doubt} {text}" if comparison.doubt else text
 
 
 def comparison_lines(comparison: Comparison) -> list[Text]:

@@ -5,6 +5,7 @@ import pytest
 
 from lightning_prof import ProfilerSuite, compare, phase
 from lightning_prof.cli.main import main
+from lightning_prof.render.comparison import comparison_markdown
 from tests.toys import Toy, loader, profile, spend
 
 pytestmark = pytest.mark.usefixtures("clock")
@@ -84,6 +85,17 @@ def test_the_memory_limit():
     new.memory = None
     new.ranks = []
     assert compare(base, new, fail_memory_above=50).exit_status == 3
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "status"),
+    [("status", "failed", 3), ("status", "running", 3), ("stage", "test", 3), ("status", "interrupted", 0)],
+)
+def test_a_run_that_crashed_or_did_other_work_cannot_pass(field, value, status):
+    base, new = run("a", forward=10), run("b")
+    setattr(new, field, value)
+    comparison = compare(base, new)
+    assert (comparison.exit_status, comparison_markdown(comparison).startswith("**No pass")) == (status, bool(status))
 
 
 def test_the_command(capsys):

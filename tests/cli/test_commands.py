@@ -71,6 +71,19 @@ def test_fit_with_overrides_and_interpolation():
     assert (Report.load("out").steps.count, seen()["rate"]) == (20, 2)
 
 
+def test_an_override_may_leave_init_args_out():
+    config = load_config(["mine.yaml"], ["model.rate=0.5", "trainer.callbacks.0.every=2", "trainer.max_epochs=3"])
+    assert config["model"] == {"class_path": "tests.cli.test_commands.Mine", "init_args": {"rate": 0.5}}
+    assert (config["trainer"]["callbacks"][0]["init_args"], config["trainer"]["max_epochs"]) == ({"every": 2}, 3)
+
+
+def test_report_takes_the_page_for_its_report_and_says_what_it_read(clock, capsys):
+    profile()
+    capsys.readouterr()
+    assert main(["report", "profile/report.html"]) == 0
+    assert capsys.readouterr().out.splitlines()[-1].split() == ["Report", str(Path("profile/report.json").resolve())]
+
+
 def test_fit_with_lightning_clis_own_flags():
     flags = ["--model", "tests.cli.test_commands.Mine", "--model.rate=0.5", "--trainer.max_steps", "4"]
     assert main(["fit", *flags, "--trainer.limit_val_batches=0", "--dirpath=out"]) == 0
@@ -223,7 +236,7 @@ def test_report_prints_what_the_run_printed(clock, capsys):
     report = profile()
     during = capsys.readouterr().out
     assert main(["report", "."]) == 0
-    assert during.startswith(capsys.readouterr().out)
+    assert capsys.readouterr().out == during
     assert main(["report", "profile/report.json", "--json", "--html", "site/page.html"]) == 0
     assert json.loads(capsys.readouterr().out) == report.to_dict()
     assert "Where the time goes" in Path("site/page.html").read_text()
