@@ -20,6 +20,12 @@ STAGE_PHASE = {"fit": "gradient", "validate": "validation", "test": "test", "pre
 # The profiler's own occasional work, such as exporting a trace. It is never part of a step.
 OWN_WORK = "hooks/lightning_prof"
 
+# The hooks that are children of `transfer`, not of `hooks`.
+TRANSFER_HOOKS = ("on_before_batch_transfer", "on_after_batch_transfer")
+
+# Where a rank shows that it waits for a slower one.
+WAITING_FOR_RANKS = ("gradient/backward", "rank_wait")
+
 
 def outside_steps(stage: str) -> set[str]:
     """The top-level phases whose time is not step time."""

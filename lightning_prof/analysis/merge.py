@@ -2,11 +2,13 @@
 
 from dataclasses import replace
 
+from lightning_prof._phases import WAITING_FOR_RANKS
 from lightning_prof.analysis.findings import find
 from lightning_prof.analysis.report import MAX_ARTIFACTS, Report, Status
 from lightning_prof.analysis.sections import Memory, Phase, Rank
 
 _WORST_FIRST: tuple[Status, ...] = ("failed", "interrupted", "running", "finished")
+_RANKS_WITH_STALLS = 3
 _PHASES_OVER_ALL_RANKS = 5000  # keeps a merged report under 2 MB
 
 
@@ -45,8 +47,15 @@ def merge_ranks(reports: list[Report]) -> Report:
         warnings=list(dict.fromkeys(warning for report in reports for warning in report.warnings))[:50],
         unmeasured=unmeasured,
     )
+    others = sorted(range(1, len(reports)), key=lambda index: -_own_stalls_s(reports[index]))
+    for index in others[:_RANKS_WITH_STALLS]:
+        merged.ranks[index].stalls = reports[index].stalls
     merged.findings = find(merged)
     return merged
+
+
+def _own_stalls_s(report: Report) -> float:
+    return sum(step.time_s for step in report.stalls.steps if not step.phase.startswith(WAITING_FOR_RANKS))
 
 
 def _global_rate(reports: list[Report], rate: str) -> float | None:

@@ -3,10 +3,11 @@
 import copy
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from lightning_prof._errors import InputError
 from lightning_prof._switches import switch
 from lightning_prof.analysis.report import Report
 from lightning_prof.callbacks.handoff import Handoff
@@ -53,6 +54,11 @@ class ProfilerCallback(Callback):
     def report(self) -> Report | None:
         """The report of the latest run, or None before one has ended."""
         return self._handoff.receive()
+
+    def profile(self, action_name: str) -> NoReturn:
+        """Lightning calls this only on what was given as `Trainer(profiler=)`."""
+        name = type(self).__name__
+        raise InputError(f"{name} is a callback. Pass it as Trainer(callbacks=[{name}()]), not as profiler=.")
 
     def _parts(self) -> list["ProfilerCallback"]:
         """The callbacks that this one stands for, unless one of their kind is given beside it."""

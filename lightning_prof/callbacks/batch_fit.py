@@ -7,7 +7,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
 from lightning_prof.analysis.report import Report
-from lightning_prof.callbacks.batches import count_samples
+from lightning_prof.callbacks.batches import sample_counter
 from lightning_prof.callbacks.first_batch import FirstBatchTool
 from lightning_prof.callbacks.holdings import ByteCount
 from lightning_prof.callbacks.memory_census import Census
@@ -51,6 +51,7 @@ class BatchFit(FirstBatchTool):
         self._lines: list[tuple[int, int, float]] = []  # a stretch, bytes at some point of it, and bytes a sample
 
     def use(self, batch: Any) -> None:
+        count_samples = sample_counter(batch, self.session.probe.full_batch_size())
         self._size = size = count_samples(batch)
         if not size or why_no_rehearsal(self.session):
             return

@@ -1,7 +1,7 @@
 """Reads the number of samples and tokens off a batch, from shapes alone, so that no device is waited for."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -35,6 +35,29 @@ def count_samples(batch: Any, depth: int = 0) -> int:
             if count := count_samples(part, depth + 1):
                 return count
     return len(batch) if isinstance(batch, list | tuple) and batch and isinstance(batch[0], str | bytes) else 0
+
+
+def _first_list_length(batch: Any) -> int:
+    """As a detector's `tuple(zip(*samples))` has them."""
+    return next((len(part) for part in _parts(batch) if isinstance(part, list | tuple)), 0)
+
+
+def _second_dimension(batch: Any, depth: int = 0) -> int:
+    """As `pad_sequence` has them, with time first."""
+    if isinstance(shape := getattr(batch, "shape", None), tuple):
+        return int(shape[1]) if len(shape) > 1 else 0
+    parts = _parts(batch) if depth < _MAX_DEPTH else ()
+    return next(filter(None, (_second_dimension(part, depth + 1) for part in parts)), 0)
+
+
+def _own_length(batch: Any) -> int:
+    return len(batch) if isinstance(batch, list | tuple) else 0
+
+
+def sample_counter(batch: Any, loader_size: int | None) -> Callable[[Any], int]:
+    """The way of counting that finds the loader's batch size in `batch`; the usual one if none does."""
+    ways = (count_samples, _first_list_length, _second_dimension, _own_length)
+    return next((way for way in ways if way(batch) == loader_size), count_samples)
 
 
 def _is_list_of_samples(part: Any) -> bool:

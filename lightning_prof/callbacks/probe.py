@@ -8,10 +8,11 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, cast
 
+from lightning.fabric.utilities.data import sized_len
 from torch.compiler import is_dynamo_compiling
 
-from lightning_prof._phases import STAGE_PHASE, top_of
-from lightning_prof.callbacks.patches import Patches, between
+from lightning_prof._phases import STAGE_PHASE, TRANSFER_HOOKS, top_of
+from lightning_prof.callbacks.patches import Decorator, Patches, between
 from lightning_prof.callbacks.stand_in import Context, DelegatingStandIn, StandIn
 from lightning_prof.recording.marks import Mark, clean_name, phase
 from lightning_prof.recording.tree import Node
@@ -43,7 +44,6 @@ _MODULE_HOOKS = {
     "optimizer_zero_grad": "gradient/zero_grad",
     "lr_scheduler_step": "gradient/scheduler",
 }
-_TRANSFER_HOOKS = ("on_before_batch_transfer", "on_after_batch_transfer")
 _PART_OF_ANOTHER_PHASE = ("on_save_checkpoint", "state_dict", "transfer_batch_to_device")
 _LIGHTNING_DEFAULTS = (".callbacks.callback", ".core.hooks", ".core.module", ".core.datamodule")
 _COLLECTIVES = ("barrier", "broadcast", "all_gather", "reduce_boolean_decision")
@@ -137,7 +137,11 @@ class Probe:
             wrap(self._epoch_loop, "_broadcast_sigterm_tensor", _automatic("rank_wait"))
         if session.stage != "fit":
             wrap(trainer._active_loop, "on_run_end", between(session.end_step))
+            if session.stage != "predict":
+                wrap(trainer._results, "_get_cache", _timing_reductions(f"{STAGE_PHASE[session.stage]}/metrics"))
             return
+        wrap(self._epoch_loop._results, "_get_cache", _timing_reductions("logging/metrics"))
+        wrap(self._epoch_loop.val_loop._results, "_get_cache", _timing_reductions("validation/metrics"))
         wrap(trainer.fit_loop, "on_advance_start", between(lambda: session.begin_epoch(trainer.current_epoch)))
         wrap(trainer.fit_loop, "on_advance_end", between(after=lambda: session.end_epoch(self._epoch_is_complete())))
         wrap(self._epoch_loop, "on_run_start", _automatic("gradient/data/start"))
@@ -243,7 +247,7 @@ class Probe:
             return _automatic("gradient/clip") if owners or trainer.gradient_clip_val else _UNTIMED
         if not owners:
             return _UNTIMED
-        if hook in _TRANSFER_HOOKS:
+        if hook in TRANSFER_HOOKS:
             return _Transfer(self.session.stage, hook)
         if is_a(owners[0], "ProgressBar"):
             return _automatic("logging/progress_bar")
@@ -262,8 +266,16 @@ class Probe:
 
     def loaders(self) -> list[Any]:
         """The loaders of this stage."""
-        combined = getattr(self._trainer._active_loop, "_combined_loader", None)
-        return list(combined.flattened) if combined is not None else []
+        return _loaders_of(self._trainer._active_loop)
+
+    def validation_loaders(self) -> list[Any]:
+        return _loaders_of(self._epoch_loop.val_loop) if self.session.stage == "fit" else []
+
+    def full_batch_size(self) -> int | None:
+        """How many samples the first batch must hold, where a single loader with several batches says so."""
+        loaders = self.loaders()
+        size = getattr(loaders[0], "batch_size", None) if len(loaders) == 1 else None
+        return size if isinstance(size, int) and sized_len(loaders[0]) != 1 else None
 
     def steps_fetch_their_own_batches(self) -> bool:
         """Whether the step method takes `dataloader_iter`."""
@@ -274,6 +286,26 @@ class Probe:
 
     def runs_in_child_process(self) -> bool:
         return is_a(self._trainer.strategy.launcher, "_MultiProcessingLauncher")
+
+
+def _loaders_of(loop: Any) -> list[Any]:
+    combined = getattr(loop, "_combined_loader", None)
+    return list(combined.flattened) if combined is not None else []
+
+
+def _timing_reductions(path: str) -> Decorator:
+    """Times `compute` of what `self.log` holds, which runs in whichever hook first reads an epoch's metrics."""
+
+    def decorate(read: Callable[..., Any]) -> Callable[..., Any]:
+        timed = _automatic(path)(read)
+
+        def wrapped(metric: Any, on_step: bool) -> Any:
+            computes = not on_step and metric.meta.on_epoch and metric._computed is None
+            return (timed if computes else read)(metric, on_step)
+
+        return wrapped
+
+    return decorate
 
 
 def _overrides(owner: object, hook: str) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 from lightning_prof.analysis.report import Report
 from lightning_prof.callbacks.base import ProfilerCallback
-from lightning_prof.callbacks.batches import count_samples, count_tokens
+from lightning_prof.callbacks.batches import count_tokens, sample_counter
 from lightning_prof.callbacks.flops import FlopCounter, Utilization
 from lightning_prof.callbacks.options import check_flags, require
 from lightning_prof.callbacks.session import Session
@@ -75,12 +75,24 @@ class _SampleCount(Tool):
     def __init__(self, session: Session, count: Callable[[Any], int] | None) -> None:
         super().__init__(session)
         self.job = "batch_size_fn" if count else "counting samples"
-        self._count = count or count_samples
+        self._count = count or self._count_first
 
     def batch_done(self, batch: Any) -> None:
         if batch is not None:
             count = self._count(batch)
             self.session.span.samples = count if type(count) is int and count >= 0 else _whole(count)
+
+    def _count_first(self, batch: Any) -> int:
+        expected = self.session.probe.full_batch_size()
+        self._count = sample_counter(batch, expected)
+        count = self._count(batch)
+        if count and expected not in (None, count):
+            self.session.guard.warn(
+                "batch size",
+                f"samples/s counts {count} samples in the first batch, but the loader has batch_size={expected}. "
+                "Pass batch_size_fn to say which is meant.",
+            )
+        return count
 
     def describe(self, report: Report) -> None:
         if self.job in self.session.guard.warnings:  # a count of some steps, over the time of all, would be wrong

@@ -105,8 +105,9 @@ def _slow_step(tree: PhaseTree, ledger: Ledger, seconds: float, span: Span, row:
     blamed = max(in_step, key=lambda index: row[index] - usual[index] / steps)
     if row[blamed] - usual[blamed] / steps <= 1e-6 * seconds:
         blamed = max(in_step, key=row.__getitem__)
-    places = dict(span.places or {})
-    place = Place(*max(places, key=places.__getitem__)) if places else None
+    sightings = {line: count for (index, line), count in dict(span.places or {}).items() if index == blamed}
+    line = max(sightings, key=sightings.__getitem__, default=None)
+    place = Place(*line) if line else None
     assert span.step is not None
     return SlowStep(span.step, span.logger_step, seconds, tree.nodes[blamed].path, span.gc_s, place)
 

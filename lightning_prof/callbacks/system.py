@@ -3,6 +3,7 @@
 import os
 import platform
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from lightning_prof.analysis.report import Report
 from lightning_prof.analysis.sections import Settings, System
 from lightning_prof.callbacks.tool import Tool
 from lightning_prof.recording.device import CudaDevice
+
+_LOADER_SETTINGS = {"batch_size": int, "num_workers": int, "persistent_workers": bool, "pin_memory": bool}
 
 
 def usable_cpus() -> int | None:
@@ -47,18 +50,21 @@ class SystemFacts(Tool):
         if self.session.stage == "fit":
             settings.accumulate_grad_batches = trainer.accumulate_grad_batches
             settings.log_every_n_steps = trainer.log_every_n_steps
-        for loader in self.session.probe.loaders()[:1]:
-            for name, kind in (
-                ("batch_size", int),
-                ("num_workers", int),
-                ("persistent_workers", bool),
-                ("pin_memory", bool),
-            ):
-                if isinstance(value := getattr(loader, name, None), kind):
-                    setattr(settings, name, value)
+        self._read_loader(self.session.probe.loaders(), _LOADER_SETTINGS)
+        self._read_validation_loader()
 
     def stop(self, error: BaseException | None) -> None:
         self._count_parameters()  # lazy layers have their shapes by now
+        if self._settings.val_num_workers is None:
+            self._read_validation_loader()  # it is made late where the first epoch has no validation
+
+    def _read_loader(self, loaders: list[Any], names: Iterable[str], prefix: str = "") -> None:
+        for name in names if loaders else ():
+            if isinstance(value := getattr(loaders[0], name, None), _LOADER_SETTINGS[name]):
+                setattr(self._settings, prefix + name, value)
+
+    def _read_validation_loader(self) -> None:
+        self._read_loader(self.session.probe.validation_loaders(), ("num_workers", "persistent_workers"), "val_")
 
     def _count_parameters(self) -> None:
         parameters = [parameter for parameter in self.session.module.parameters() if not is_lazy(parameter)]

@@ -92,10 +92,11 @@ class Watchdog(Tool):
             return False
         if sum(compress(recorder.open_row()[0], in_step)) < self._overdue_s:
             return False
+        frame = recorder.frame
         place = self._users_place(self._stack())
-        if place is not None and span is session.span:
+        if span is session.span and frame is recorder.frame:
             places = span.places = span.places or {}
-            key = (place.file, place.line, place.function)
+            key = (frame.index, None if place is None else (place.file, place.line, place.function))
             if key in places or len(places) < _MAX_PLACES:
                 places[key] = places.get(key, 0) + 1
         return True

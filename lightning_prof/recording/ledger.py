@@ -28,7 +28,8 @@ class Span:
     samples: int = 0
     tokens: int = 0
     gc_s: float = 0.0
-    places: dict[tuple[str, int, str], int] | None = None  # the watchdog's sightings: (file, line, function)
+    # The watchdog's sightings, by the phase's index and the user's (file, line, function), if any.
+    places: dict[tuple[int, tuple[str, int, str] | None], int] | None = None
 
 
 @dataclass(slots=True)

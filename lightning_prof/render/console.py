@@ -112,7 +112,7 @@ def _steps(report: Report) -> list[Text]:
 
 
 def _memory(report: Report) -> list[Text]:
-    return [line for name, items in memory_facts(report.memory).items() for line in listed(items, label(name))]
+    return [line for name, items in memory_facts(report).items() for line in listed(items, label(name))]
 
 
 def _notes(report: Report, saved_as: str | None) -> list[Text]:

@@ -16,7 +16,7 @@ def rank_lines(report: Report) -> list[Text]:
     if len(report.ranks) < 2:
         return []
     ranks = rank_table(report).rows
-    slow = {finding.rank: finding.phase for finding in report.findings if finding.kind == "straggler"}
+    slow = {finding.rank: finding.phase for finding in report.findings if finding.kind in ("straggler", "stall")}
     lines = [row("Rank", ("work", "waiting", "steps", "a step", "memory"), _COLUMNS, "bold")]
     hidden = range(_SLOWEST_SHOWN, len(ranks) - _FASTEST_SHOWN) if len(ranks) > 8 else range(0)
     for place, (rank, work_s, waiting_s, steps, step_s, peak_bytes, status) in enumerate(ranks):

@@ -160,7 +160,7 @@ def _steps(report: Report, figures: dict[str, str]) -> str:
 
 
 def _memory(report: Report, figures: dict[str, str]) -> str:
-    facts = {name: items for name, items in memory_facts(report.memory).items() if name != "Made of"}
+    facts = {name: items for name, items in memory_facts(report).items() if name != "Made of"}
     pictures = (_figure(figures, "memory", "Over time"), _figure(figures, "memory_parts", "What the peak is made of"))
     return _facts(facts) + _pair(*pictures)
 

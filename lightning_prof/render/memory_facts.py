@@ -2,6 +2,7 @@
 
 from lightning_prof._phases import leaf_of, parent_of
 from lightning_prof._units import amount, size
+from lightning_prof.analysis.report import Report
 from lightning_prof.analysis.sections import Memory
 
 _PHASES_SHOWN = ("rollout", "validation", "test", "predict")
@@ -23,13 +24,15 @@ def memory_parts(memory: Memory) -> dict[str, int]:
     return {name: held for name, held in parts.items() if held and held > 0}
 
 
-def memory_facts(memory: Memory | None) -> dict[str, list[str]]:
+def memory_facts(report: Report) -> dict[str, list[str]]:
     """Short phrases, under their labels."""
+    memory = report.memory
     if memory is None or memory.peak_bytes is None:
         return {}
     on_gpu = memory.measure == "cuda_allocated"
     facts: dict[str, list[object]] = {
         "Memory": [
+            len(report.ranks) > 1 and f"rank {report.rank}",
             f"peak {size(memory.peak_bytes)} of {size(memory.capacity_bytes)} {'on the GPU' if on_gpu else '(RSS)'}",
             f"{size(memory.headroom_bytes)} to spare",
             on_gpu and f"{size(memory.reserved_bytes)} reserved",

@@ -11,10 +11,14 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from torch.utils.data import DataLoader
+from torchmetrics import MeanMetric
 
-from lightning_prof import ProfilerSuite, Report, phase
+from lightning_prof import CallGraph, ProfilerSuite, Report, phase
 from lightning_prof.analysis.findings import find
 from lightning_prof.analysis.findings.pauses import period_of
+from lightning_prof.analysis.loading import parse_report
+from lightning_prof.analysis.merge import merge_ranks
+from lightning_prof.analysis.report import to_json
 from lightning_prof.callbacks import session
 from tests.callbacks.test_loops import Compilable
 from tests.toys import CLOCK, Rows, Toy, loader, profile, spend
@@ -155,21 +159,144 @@ def test_loader_advice_uses_the_runs_own_settings(workers, advice):
     assert advice in find(report)[0].advice
 
 
+def linger(module):
+    """Stay until the watchdog has looked at this step a few more times."""
+    span = module.trainer.profiler.session.span
+    enough = sum((span.places or {}).values()) + 3
+    deadline = time.monotonic() + 30
+    while sum((span.places or {}).values()) < enough and time.monotonic() < deadline:
+        time.sleep(0.01)
+
+
+LINGERS_AT = inspect.getsourcelines(linger)[1] + 6
+
+
 def test_a_stall_names_its_steps_period_and_line():
     class Stalling(Toy):
         def training_step(self, batch, batch_idx):
             if batch_idx % 12 == 9:
-                span, self.line = self.trainer.profiler.session.span, inspect.currentframe().f_lineno + 3
                 spend(300)
-                for _ in range(3000):  # until the watchdog has looked a few times
-                    time.sleep(0.01)
-                    if sum((span.places or {}).values()) >= 3:
-                        break
+                linger(self)
             return self.loss(batch)
 
-    [finding] = profile(module := Stalling(), train=loader(48), suite=ProfilerSuite()).findings
+    [finding] = profile(Stalling(), train=loader(48), suite=ProfilerSuite()).findings
     assert "Steps 9, 21, 33, 45, every 12 steps." in finding.evidence
-    assert f"{__file__}:{module.line} in training_step" in finding.evidence
+    assert f"{__file__}:{LINGERS_AT} in linger" in finding.evidence
+
+
+def test_a_line_seen_after_the_stall_is_not_blamed():
+    class Innocent(Toy):
+        def training_step(self, batch, batch_idx):
+            if batch_idx % 12 == 9:
+                linger(self)
+            return self.loss(batch)
+
+    class Late(Rows):
+        def __getitem__(self, index):
+            spend(300 * (index % 12 == 9))
+            return super().__getitem__(index)
+
+    report = profile(Innocent(), train=loader(48, batch_size=1, kind=Late), suite=ProfilerSuite())
+    assert [(step.phase, step.place) for step in report.stalls.steps] == [("gradient/data", None)] * 4
+    report.settings.num_workers = 1
+    assert "A loader worker was late" in find(report)[0].advice
+
+
+def stalling_rank(rank, **stalls):
+    """One rank's report, with a stall of 400 ms in each named method at the given steps."""
+
+    class Stalling(Toy):
+        def training_step(self, batch, batch_idx):
+            self.index = batch_idx
+            spend(400 * (batch_idx in stalls.get("forward", ())))
+            return self.loss(batch)
+
+        def backward(self, loss):
+            spend(400 * (self.index in stalls.get("backward", ())))
+            super().backward(loss)
+
+    report = profile(Stalling(), train=loader(40))
+    report.rank, report.system.world_size = rank, 2
+    return report
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "expected"),
+    [
+        ("backward", "forward", ("gradient/forward", 1)),
+        ("forward", "backward", ("gradient/forward", 0)),
+        ("forward", "forward", ("gradient/forward", None)),
+        ("backward", "backward", ("gradient/backward", None)),
+    ],
+)
+def test_a_stall_under_ddp_is_found_once_on_the_rank_that_causes_it(first, second, expected):
+    merged = merge_ranks([stalling_rank(rank, **{where: (9, 19, 29)}) for rank, where in enumerate((first, second))])
+    [finding] = merged.findings
+    assert (finding.kind, finding.phase, finding.rank) == ("stall", *expected)
+    assert finding.seconds_lost == pytest.approx(1.2)
+    assert find(parse_report(to_json(merged), "saved")) == merged.findings
+
+
+def test_a_slow_transfer_hook():
+    class Augmenting(Toy):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            spend(100)
+            return batch
+
+    [finding] = profile(Augmenting()).findings
+    assert (finding.kind, finding.phase) == ("slow_hook", "gradient/transfer/on_after_batch_transfer")
+    assert "10 calls of 100 ms" in finding.evidence
+
+
+class SlowMetric(MeanMetric):
+    def compute(self):
+        spend(700)
+        return super().compute()
+
+
+@pytest.mark.parametrize(
+    ("method", "kind", "path"),
+    [
+        ("training_step", "logging_bound", "logging/metrics"),
+        ("validation_step", "validation_bound", "validation/metrics"),
+    ],
+)
+def test_a_slow_metric_is_named_whichever_hook_reads_it_first(method, kind, path):
+    def step(self, batch, batch_idx):
+        self.metric.update(1.0)
+        self.log("metric", self.metric, on_step=False, on_epoch=True, prog_bar=True)
+        return self.loss(batch)
+
+    module = type("Measured", (Toy,), {method: step})()
+    module.metric = SlowMetric()
+    report = profile(module, val=loader(1), max_epochs=2, enable_progress_bar=True)
+    assert (report.phases[path].calls, report.phases[path].total_s) == (2, pytest.approx(1.4))
+    assert [(finding.kind, "binned" in finding.advice) for finding in report.findings] == [(kind, True)]
+
+
+def test_validation_advice_uses_the_validation_loaders_settings():
+    class SlowRows(Rows):
+        def __getitem__(self, index):
+            spend(400)
+            return super().__getitem__(index)
+
+    report = profile(val=loader(1, kind=SlowRows), max_epochs=2, check_val_every_n_epoch=2)
+    assert "The loader has num_workers=0. Try" in report.findings[0].advice
+    report.settings.val_num_workers, report.settings.val_persistent_workers, report.system.cpu_count = 2, True, 2
+    advice = find(report)[0].advice
+    assert ("persistent" in advice, "try num_workers=4" in advice) == (False, True)
+
+
+@pytest.mark.parametrize(("epochs", "window"), [(1, 0), (3, 1)])
+def test_a_hooks_time_a_call_and_the_window_to_look_at_it(epochs, window):
+    class Plotting(Toy):
+        def on_train_epoch_end(self):
+            spend(700)
+
+    captures = [CallGraph(epoch=1)] if epochs > 1 else []
+    [finding] = profile(Plotting(), *captures, max_epochs=epochs).findings
+    assert finding.evidence.endswith(" of 700 ms.")
+    assert f"CallGraph(epoch={window})" in finding.advice
 
 
 @pytest.mark.parametrize(
@@ -209,4 +336,4 @@ def test_recompilation(monkeypatch):
     [finding] = report.findings
     assert finding.kind == "recompile"
     assert "3 times" in finding.evidence
-    assert "size mismatch" in finding.evidence
+    assert ("size mismatch" in finding.evidence) == (torch.__version__ >= "2.7")  # earlier ones record no reason

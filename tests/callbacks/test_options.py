@@ -185,3 +185,40 @@ class Fields:
 )
 def test_counting_odd_batches(batch, samples, tokens):
     assert (count_samples(batch), count_tokens(batch)) == (samples, tokens)
+
+
+class AnyBatch(Toy):
+    def training_step(self, batch, batch_idx):
+        return self.loss(torch.ones(1, 4))
+
+
+@pytest.mark.parametrize(
+    "collate",
+    [
+        lambda samples: tuple(zip(*samples, strict=True)),
+        lambda samples: torch.nn.utils.rnn.pad_sequence([image for image, _ in samples]),
+        list,
+    ],
+    ids=["detection", "time first", "not collated"],
+)
+def test_the_loaders_batch_size_shows_where_the_samples_are(collate):
+    train = torch.utils.data.DataLoader([(torch.ones(3, 5), {})] * 20, batch_size=8, collate_fn=collate)
+    report = profile(AnyBatch(), train=train)
+    assert (report.steps.samples_per_step, report.warnings) == (pytest.approx(20 / 3), [])
+
+
+def test_a_count_that_is_not_the_loaders_is_warned_of():
+    train = torch.utils.data.DataLoader([torch.ones(3, 5)] * 16, batch_size=8, collate_fn=torch.cat)
+    with one_warning("counts 24 samples in the first batch, but the loader has batch_size=8"):
+        assert profile(AnyBatch(), train=train).steps.samples_per_step == 24
+    assert profile(AnyBatch(), train=train, suite=ProfilerSuite(batch_size_fn=len)).warnings == []
+
+
+def test_a_dataset_smaller_than_a_batch_is_counted_as_it_is():
+    report = profile(AnyBatch(), train=torch.utils.data.DataLoader([torch.ones(8)] * 5, batch_size=8))
+    assert (report.steps.samples_per_step, report.warnings) == (5, [])
+
+
+def test_a_callback_given_as_the_profiler():
+    with pytest.raises(ValueError, match=r"callbacks=\[ProfilerSuite\(\)\]"):
+        trainer(profiler=ProfilerSuite()).fit(Toy(), loader())

@@ -3,10 +3,11 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
-from lightning_prof._phases import top_of
+from lightning_prof._phases import WAITING_FOR_RANKS, top_of
 from lightning_prof._units import counted, duration, step_name
 from lightning_prof.analysis.findings.floors import MOST_STALLED_STEPS, cost, matters
 from lightning_prof.analysis.report import Report
@@ -64,8 +65,31 @@ def period_of(numbers: list[int]) -> int | None:
     return None
 
 
+def stalls_over_ranks(report: Report) -> dict[str, tuple[int | None, Stalled]]:
+    """By phase, the worst rank's stalls, and that rank unless others stall there too. Waiting for it is no stall."""
+    by_rank = {report.rank: stalls_by_phase(report)}
+    for rank in report.ranks:
+        if rank.stalls is not None:
+            theirs = stalls_by_phase(replace(report, steps=rank.steps, stalls=rank.stalls)).items()
+            by_rank[rank.rank] = {path: entry for path, entry in theirs if not path.startswith(WAITING_FOR_RANKS)}
+    elsewhere = (entry for rank, phases in by_rank.items() if rank != report.rank for entry in phases.values())
+    waited_at = {step.step + later for entry in elsewhere for step in entry.steps for later in (0, 1)}
+    found: dict[str, tuple[int | None, Stalled]] = {}
+    for path in dict.fromkeys(path for phases in by_rank.values() for path in phases):
+        there = {rank: phases[path] for rank, phases in by_rank.items() if path in phases}
+        worst = max(there, key=lambda rank: there[rank].seconds)
+        steps, number, seconds = there[worst]
+        if path.startswith(WAITING_FOR_RANKS):
+            own = [step for step in steps if step.step not in waited_at]
+            found[path] = (None, Stalled(own, round(number * len(own) / len(steps)), seconds * len(own) / len(steps)))
+        else:
+            alone = len(by_rank) > 1 and sum(entry.seconds > seconds / 2 for entry in there.values()) == 1
+            found[path] = (worst if alone else None, there[worst])
+    return found
+
+
 def stall(report: Report) -> Iterator[Finding]:
-    for path, (steps, number, seconds) in stalls_by_phase(report).items():
+    for path, (rank, (steps, number, seconds)) in stalls_over_ranks(report).items():
         if not matters(report, seconds):
             continue
         period = period_of([step.step for step in steps])
@@ -79,7 +103,7 @@ def stall(report: Report) -> Iterator[Finding]:
         places = Counter((step.place.file, step.place.line, step.place.function) for step in steps if step.place)
         if places:
             evidence += " The time went at {}:{} in {}.".format(*places.most_common(1)[0][0])
-        yield Finding("stall", path, None, seconds, evidence, _stall_advice(report, path, steps, period, bool(places)))
+        yield Finding("stall", path, rank, seconds, evidence, _stall_advice(report, path, steps, period, bool(places)))
 
 
 def _stall_advice(report: Report, path: str, steps: list[SlowStep], period: int | None, located: bool) -> str:
@@ -90,6 +114,11 @@ def _stall_advice(report: Report, path: str, steps: list[SlowStep], period: int 
     if each_epoch and not settings.num_workers:
         return (
             'The dataset does this once an epoch. Cache it; or, if it collects episodes, mark it with phase("rollout").'
+        )
+    if path == "gradient/data" and settings.num_workers and not located:
+        return (
+            "A loader worker was late. Look for slow samples or reads in the dataset (with num_workers=0, this finding "
+            "names the line), or hide them with a higher prefetch_factor."
         )
     if located:
         return "Make that line cheaper, run it less often, or move it off the training thread."

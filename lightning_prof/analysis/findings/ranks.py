@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 from statistics import median
 
+from lightning_prof._phases import WAITING_FOR_RANKS
 from lightning_prof._units import duration
 from lightning_prof.analysis.findings.floors import cost, matters
+from lightning_prof.analysis.findings.pauses import stalls_over_ranks
 from lightning_prof.analysis.report import Report
 from lightning_prof.analysis.sections import Finding, Rank
 from lightning_prof.analysis.shares import own_seconds, seconds_in, steady_total
@@ -34,13 +36,21 @@ def straggler(report: Report) -> Iterator[Finding]:
     others = [rank for rank in ranks if rank is not slow]
     steps = max(report.steps.timed, 1)
     extra = work_seconds(slow) / slow.steps.timed - median(work_seconds(rank) / rank.steps.timed for rank in others)
+    stalls = {  # findings of their own
+        path: entry.seconds / slow.steps.timed
+        for path, (rank, entry) in stalls_over_ranks(report).items()
+        if rank == slow.rank and matters(report, entry.seconds)
+    }
+    extra -= sum(stalls.values())
     if not matters(report, extra * steps, steps):
         return
     theirs = [(own_seconds(rank.phases), rank.steps.timed) for rank in others]
     excess = {
-        path: seconds / slow.steps.timed - median(own.get(path, 0.0) / timed for own, timed in theirs)
+        path: seconds / slow.steps.timed
+        - stalls.get(path, 0.0)
+        - median(own.get(path, 0.0) / timed for own, timed in theirs)
         for path, seconds in own_seconds(slow.phases).items()
-        if not path.startswith((BACKWARD, "rank_wait"))
+        if not path.startswith(WAITING_FOR_RANKS)
     }
     path = max(excess, key=excess.__getitem__, default="other")
     yield Finding(
