@@ -53,15 +53,18 @@ class WindowBuffer:
         count = min(len(windows["valid"]), self.capacity)
         rows = (self._next + np.arange(count)) % self.capacity
 
-        def write(stored: Any, new: Any) -> None:
+        def written(stored: Any, new: Any) -> Any:
             if stored.shape[1:] != new.shape[1:]:
                 raise InputError(
                     f"the buffer holds arrays of shape {stored.shape[1:]}, but an episode gave {new.shape[1:]}. "
                     "All levels must have the same observation and action spaces."
                 )
+            # The first episode may have held only whole numbers, such as an oracle's `0` for a continuous action.
+            stored = stored.astype(np.promote_types(stored.dtype, new.dtype), copy=False)
             stored[rows] = new[-count:]
+            return stored
 
-        map_leaves(write, self._arrays, windows)
+        self._arrays = map_leaves(written, self._arrays, windows)
         self._next = (self._next + count) % self.capacity
         self._size = min(self._size + count, self.capacity)
 

@@ -54,6 +54,14 @@ def test_a_reloaded_ring_gives_the_same_samples_and_a_smaller_one_keeps_the_newe
     assert held(smaller) == [5, 6]
 
 
+def test_whole_numbers_in_the_first_episode_do_not_round_later_ones():
+    buffer = WindowBuffer(5)
+    for number in (1, 0.25):
+        buffer.add(cut_windows([np.array(number)], [number], [number], 1))
+    state = buffer.state_dict()
+    assert state["observations"].tolist() == state["actions"].flatten().tolist() == [1, 0.25]
+
+
 def test_the_buffer_refuses_another_shape():
     buffer = WindowBuffer(5)
     buffer.add(cut_windows([np.zeros(2)], [0], [0], 1))
