@@ -33,6 +33,10 @@ class Result:
     windows: Windows | None = None
 
 
+def _result(episode: Episode) -> Result:
+    return Result(episode.task, episode.won, len(episode.actions))
+
+
 def reports_success(outcome: Outcome) -> bool:
     return bool(outcome.info.get("is_success", False))
 
@@ -52,7 +56,7 @@ def planner_of(policy: nn.Module, replan_every: int) -> Planner:
                     f"replan_every={replan_every}, ...); got {shape or type(plans).__name__}. "
                     "For single actions, return actions[:, None]."
                 )
-            return (plans.float() if plans.is_floating_point() else plans).cpu().numpy()
+            return (plans.float() if plans.is_floating_point() else plans).to("cpu", copy=True).numpy()
 
     return plan
 
@@ -74,15 +78,14 @@ class Collector:
         """The oracle alone. It gains nothing from a batch, so it borrows one env for each process."""
         with closing(replace(self, num_envs=max(1, self.num_workers), _envs=None)) as few:
             episodes = few._play([Episode(task, self.make_oracle()) for task in tasks], None, tick)
-        results = [self._result(episode) for episode in episodes]
-        for result, episode in zip(results, episodes, strict=True):
-            result.oracle_failed = episode.oracle_gave_up or not result.won
-            result.windows = None if result.oracle_failed else self._windows(episode)
-        return results
+        return [
+            replace(_result(one), oracle_failed=not one.won, windows=self._windows(one) if one.won else None)
+            for one in episodes
+        ]
 
     def evaluate(self, tasks: Sequence[Task], planner: Planner, tick: Tick = lambda: None) -> list[Result]:
         """The policy alone."""
-        return [self._result(episode) for episode in self._play([Episode(task) for task in tasks], planner, tick)]
+        return [_result(episode) for episode in self._play([Episode(task) for task in tasks], planner, tick)]
 
     def replay(self, tasks: Sequence[Task], planner: Planner, tick: Tick) -> list[Result]:
         """The policy, then the oracle on the same seeds. The oracle's episode is kept where it did much better."""
@@ -92,7 +95,7 @@ class Collector:
             replays = self._play([Episode(task, self.make_oracle()) for task in tasks], None, tick)
         with phase("filter"):
             for result, replay in zip(results, replays, strict=True):
-                result.oracle_failed = replay.oracle_gave_up or not self.win_fn(replay.outcome())
+                result.oracle_failed = not replay.won
                 did_worse = not result.won or result.steps > self.efficiency * len(replay.actions)
                 if did_worse and not result.oracle_failed:
                     result.windows = self._windows(replay)
@@ -107,7 +110,7 @@ class Collector:
             self._play(episodes, planner, tick)
         with phase("filter"):
             return [
-                replace(self._result(episode), oracle_failed=episode.oracle_gave_up, windows=self._windows(episode))
+                replace(_result(episode), oracle_failed=episode.oracle_gave_up, windows=self._windows(episode))
                 for episode in episodes
             ]
 
@@ -119,12 +122,13 @@ class Collector:
     def _play(self, episodes: list[Episode], planner: Planner | None, tick: Tick) -> list[Episode]:
         if self._envs is None:
             self._envs = WorkerEnvs(self.make_env, self.num_workers) if self.num_workers else LocalEnvs(self.make_env)
-        for _ in Lockstep(self._envs, self.num_envs, self.replan_every, self.max_episode_steps).play(episodes, planner):
+        lockstep = Lockstep(self._envs, self.num_envs, self.replan_every, self.max_episode_steps)
+        for episode in lockstep.play(episodes, planner):
+            # Judged at once: the env's next episode may write into the same `info`.
+            abandoned = planner is None and episode.oracle_gave_up
+            episode.won = not abandoned and bool(self.win_fn(episode.outcome()))
             tick()
         return episodes
-
-    def _result(self, episode: Episode) -> Result:
-        return Result(episode.task, bool(self.win_fn(episode.outcome())), len(episode.actions))
 
     def _windows(self, episode: Episode) -> Windows | None:
         if all(label is None for label in episode.labels):

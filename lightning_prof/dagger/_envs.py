@@ -89,7 +89,7 @@ class LocalEnvs:
         for slot, action in actions.items():
             task, env = self._playing[slot]
             try:
-                observation, reward, terminated, truncated, info = env.step(action)
+                observation, reward, terminated, truncated, info = env.step(deepcopy(action))  # some scale it in place
             except Exception as error:
                 raise failure("env.step", task, error) from error
             # Some envs write every observation into the same array.

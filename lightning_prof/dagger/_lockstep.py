@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,14 +30,15 @@ class Episode:
     total_reward: float = 0.0
     last: Transition = Transition(None, 0.0, False, False, {})  # noqa: RUF009 - it is a tuple
     oracle_gave_up: bool = False
+    won: bool = False
 
     def oracle_acts_next(self) -> bool:
         return self.beta >= 1 or (self.rng is not None and self.rng.random() < self.beta)
 
     def label(self) -> Any:
         assert self.oracle is not None
-        try:
-            label = self.oracle(self.observation, self.actions[-1] if self.actions else None)
+        try:  # with copies, since some oracles write each action into an earlier one's array
+            label = deepcopy(self.oracle(self.observation, deepcopy(self.actions[-1]) if self.actions else None))
         except Exception as error:
             raise failure("The oracle", self.task, error) from error
         self.oracle_gave_up |= label is None
@@ -50,8 +52,7 @@ class Episode:
         self.observation, self.last = transition.observation, transition
 
     def outcome(self) -> Outcome:
-        terminated = bool(self.last.terminated)
-        truncated = bool(self.last.truncated) or not (terminated or self.oracle_gave_up)
+        terminated, truncated = bool(self.last.terminated), bool(self.last.truncated)
         return Outcome(*self.task, len(self.actions), self.total_reward, terminated, truncated, self.last.info)
 
 
@@ -63,7 +64,7 @@ class Lockstep:
     max_episode_steps: int
 
     def play(self, episodes: Sequence[Episode], planner: Planner | None) -> Iterator[Episode]:
-        """Yield each episode as it ends. Without a planner, their oracles play alone.
+        """Yield each episode as it ends, before its env is used again. Without a planner, their oracles play alone.
 
         New episodes start only when all replan. That keeps the batch full, and each episode the same as if alone.
         """
@@ -97,7 +98,8 @@ class Lockstep:
         """Returns the slots whose episodes have ended. An oracle that has to act and cannot ends its episode."""
         ended = [slot for slot, action in actions.items() if action is None]
         for slot, step in self.envs.step({slot: one for slot, one in actions.items() if one is not None}).items():
-            playing[slot].advance(actions[slot], step)
-            if step.terminated or step.truncated or len(playing[slot].actions) >= self.max_episode_steps:
+            cut_off = not step.terminated and len(playing[slot].actions) + 1 >= self.max_episode_steps
+            playing[slot].advance(actions[slot], step._replace(truncated=True) if cut_off else step)
+            if step.terminated or step.truncated or cut_off:
                 ended.append(slot)
         return ended

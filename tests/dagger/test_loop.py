@@ -147,6 +147,51 @@ def test_episodes_are_cut_at_max_episode_steps():
     assert {(one.steps, one.truncated) for one in outcomes if not one.terminated} == {(5, True)}
 
 
+def test_an_episode_is_truncated_at_max_episode_steps_though_a_label_was_missing():
+    def slow_to_start(observation, last_action):
+        return None if last_action is None else toys.LEFT
+
+    options = {"mode": "classic", "beta": lambda iteration: 0.0, "seed_episodes": 0, "max_episode_steps": 5}
+    module = toy(policy=Scripted(flees), make_oracle=lambda: slow_to_start, win_fn=lambda end: end.truncated, **options)
+    metrics = fit(module, 1).callback_metrics
+    assert (metrics["dagger/episode_steps"], metrics["dagger/win_rate"]) == (5, 1)
+
+
+def test_an_episode_is_judged_before_its_env_is_used_again():
+    class Reporting(Corridor):
+        def step(self, action):
+            return *super().step(action)[:4], {"position": self.position}
+
+    def is_home(outcome):
+        return outcome.info["position"][0] == 0
+
+    options = {"env_ids": ["east"], "episodes_per_iteration": 4, "num_envs": 1, "max_episode_steps": 2}
+    module = toy(policy=Scripted(goes_home), make_env=Reporting, win_fn=is_home, seed_episodes=4, **options)
+    metrics = fit(module, 1).callback_metrics
+    assert (metrics["dagger/win_rate"], metrics["dagger/oracle_failures"]) == (0.5, 4)  # from 1 and 2, not 3 and 4
+
+
+@pytest.mark.parametrize("writer", ["oracle", "oracle into last_action", "env"])
+def test_labels_are_safe_from_code_that_writes_actions_in_place(writer):
+    shared = np.zeros(1)
+
+    def echo(observation, last_action):
+        return np.positive(observation, out={"oracle": shared, "oracle into last_action": last_action}.get(writer))
+
+    class Scaling(Corridor):
+        def step(self, action):
+            action *= 2 if writer == "env" else 1
+            return super().step(toys.LEFT)
+
+    class Idle(toys.Walker):
+        def loss(self, batch):
+            return self.net(batch.observations).sum()
+
+    module = toy(policy=Idle(), make_env=Scaling, make_oracle=lambda: echo, env_ids=["east"], mode="classic")
+    fit(module, 1)
+    assert_identical(buffer_of(module)["actions"][:, 0], buffer_of(module)["observations"])
+
+
 def test_dict_observations_and_continuous_actions():
     def make_env(env_id):
         env = gymnasium.make(env_id)
