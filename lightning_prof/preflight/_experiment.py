@@ -84,7 +84,11 @@ def _first_batch(experiment: Any) -> Any:
     try:
         source.prepare_data()
         source.setup("fit")
-        return next(iter(utilities.CombinedLoader(source.train_dataloader(), "max_size_cycle")))[0]
+        loaders = source.train_dataloader()
+        if not isinstance(loaders, utilities.CombinedLoader):  # as the Trainer has it
+            loaders = utilities.CombinedLoader(loaders, "max_size_cycle")
+        batch, _, _ = next(iter(loaders))
+        return batch
     except StopIteration:
         raise InputError("train_dataloader gave no batch. Check that the data set is not empty.") from None
     except InputError:

@@ -2,6 +2,7 @@
 
 import torch
 from lightning.pytorch import LightningDataModule, LightningModule
+from lightning.pytorch.utilities import CombinedLoader
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -50,6 +51,14 @@ class SelfFed(Wide):
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters())
+
+
+class Combining(SelfFed):
+    def train_dataloader(self):
+        return CombinedLoader({"left": super().train_dataloader(), "right": super().train_dataloader()})
+
+    def training_step(self, batch):
+        return super().training_step(batch["left"]) + super().training_step(batch["right"])
 
 
 class Rows(LightningDataModule):

@@ -72,6 +72,11 @@ def test_a_module_with_its_own_loader(command):
     assert max(map(len, text.splitlines())) <= 80
 
 
+def test_a_module_that_combines_its_own_loaders(command):
+    one, two = (command({"model": f"tests.preflight.modules.{name}"}) for name in ("SelfFed", "Combining"))
+    assert (two["batch_size"], two["flops_per_step"]) == (2, 2 * one["flops_per_step"])
+
+
 @pytest.mark.parametrize(
     ("override", "message"),
     [
