@@ -12,6 +12,10 @@ from lightning_prof._units import printable
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _FRAMEWORKS = ("lightning", "lightning_fabric", "lightning_utilities", "pytorch_lightning", "torchmetrics")
+_ADVICE = (
+    " The estimate runs on CPU tensors that have shapes but no values. If the step works in a real run, measure that"
+    " with ProfilerSuite instead."
+)
 
 
 class OperatorError(Exception):
@@ -66,7 +70,9 @@ def failure(error: Exception) -> str:
 
 
 def untraceable(error: Exception) -> InputError:
-    return InputError(
-        f"the training step cannot be traced{failure(error)}. The estimate runs on CPU tensors that have shapes"
-        " but no values. If the step works in a real run, measure that with ProfilerSuite instead."
-    )
+    return InputError(f"the training step cannot be traced{failure(error)}.{_ADVICE}")
+
+
+def without_advice(error: InputError) -> str:
+    """For a variation that failed, where the step itself was traced."""
+    return str(error).removesuffix(_ADVICE)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from lightning_prof._units import size
-from lightning_prof.preflight._memory import COLLECTIVES_BYTES, CONTEXT_BYTES, FRAGMENTATION
+from lightning_prof.preflight._memory import FRAGMENTATION, context_bytes
 from lightning_prof.preflight._setup import Setup
 from lightning_prof.preflight._speed import FASTEST, SLOWEST
 from lightning_prof.preflight._trace import Trace
@@ -23,7 +23,7 @@ def traced(trace: Trace, setup: Setup) -> Iterator[str]:
 def modelled(trace: Trace, setup: Setup, cuda: bool, extrapolated: bool) -> Iterator[str]:
     if cuda:
         yield "CUDA's choice of attention, dropout, autocast and optimizer kernels, imitated on the CPU."
-        context = size(CONTEXT_BYTES + (COLLECTIVES_BYTES if setup.devices > 1 else 0))
+        context = size(context_bytes(setup.devices))
         yield f"The allowance: {context} of CUDA context, and {FRAGMENTATION:.0%} of the memory that each step reuses."
         yield f"Speed: {SLOWEST:.0%} to {FASTEST:.0%} of what each operator's FLOPs and bytes allow."
     if extrapolated:

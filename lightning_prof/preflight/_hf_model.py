@@ -27,7 +27,7 @@ def _library(name: str) -> Any:
         ) from None
 
 
-def _first_line(error: BaseException) -> str:
+def _one_line(error: BaseException) -> str:
     return " ".join(str(error).split())[:240].rstrip(".") or type(error).__name__
 
 
@@ -43,10 +43,10 @@ def _config_path(model: str) -> Path:
     except errors.HFValidationError:
         raise InputError(f"model: there is no folder {model}, and it is not a hub id such as org/name.") from None
     except (errors.RepositoryNotFoundError, errors.HfHubHTTPError) as error:
-        problem = f"the Hugging Face hub refused it ({_first_line(error)}). Check the id; if it is gated, set HF_TOKEN"
+        problem = f"the Hugging Face hub refused it ({_one_line(error)}). Check the id; if it is gated, set HF_TOKEN"
     except Exception as error:  # noqa: BLE001 - the hub's client raises its HTTP library's own errors too
         endpoint = hub.constants.ENDPOINT
-        problem = f"the Hugging Face hub at {endpoint} could not be reached ({_first_line(error.__cause__ or error)})"
+        problem = f"the Hugging Face hub at {endpoint} could not be reached ({_one_line(error.__cause__ or error)})"
     raise InputError(f"model: {model} is not a folder here, and {problem}. A folder with config.json works offline.")
 
 
@@ -75,7 +75,7 @@ def _read_config(model: str) -> Any:
         config = transformers.CONFIG_MAPPING[kind].from_dict(values)
         layers = int(getattr(config.get_text_config(), "num_hidden_layers", 0))
     except Exception as error:  # noqa: BLE001 - each architecture checks its values in its own way
-        raise InputError(f"model: transformers refuses {path}: {_first_line(error)}.") from None
+        raise InputError(f"model: transformers refuses {path}: {_one_line(error)}.") from None
     if layers > _MAX_LAYERS:
         raise InputError(f"model: {path} has {layers:,} layers, and at most {_MAX_LAYERS:,} can be traced.")
     return config
@@ -120,7 +120,7 @@ class HfModel:
                 auto_class = getattr(_library("transformers"), f"AutoModelFor{self.task}")
                 model = auto_class.from_config(self.config, trust_remote_code=False).float().train()
         except Exception as error:  # noqa: BLE001
-            raise InputError(f"model: transformers cannot build {name}: {_first_line(error)}.") from None
+            raise InputError(f"model: transformers cannot build {name}: {_one_line(error)}.") from None
         self._models: dict[Lora | None, Any] = {None: model}
 
     def batch(self) -> dict[str, torch.Tensor]:
@@ -158,4 +158,4 @@ class HfModel:
                 return peft.inject_adapter_in_model(settings, model).train()
         except ValueError as error:
             fix = "Set lora.target_modules to names of layers, or to all-linear."
-            raise InputError(f"lora: peft refuses this model: {_first_line(error)}. {fix}") from None
+            raise InputError(f"lora: peft refuses this model: {_one_line(error)}. {fix}") from None

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-_KEEP_INPUTS = (8,)  # the widths for which bitsandbytes holds on to a layer's input
+# The widths for which bitsandbytes holds on to a layer's input. benchmarks/estimate_published.py adds 4, for 0.41.
+_KEEP_INPUTS = (8,)
 
 
 def repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:

@@ -14,7 +14,7 @@ _RESIDENT = ("weights", "lora", "optimizer")
 
 # Allowances, not measurements. The context holds the driver's own state, loaded kernels and cuBLAS workspaces.
 CONTEXT_BYTES = 768 * 2**20
-COLLECTIVES_BYTES = 512 * 2**20  # NCCL's buffers, with several devices
+_COLLECTIVES_BYTES = 512 * 2**20  # NCCL's buffers, with several devices
 FRAGMENTATION = 0.1  # of the memory that is freed and taken again in each step
 
 
@@ -29,6 +29,10 @@ class Footprint:
     @property
     def needed_bytes(self) -> int:
         return self.peak_bytes + self.allowance_bytes
+
+
+def context_bytes(devices: int) -> int:
+    return CONTEXT_BYTES + (_COLLECTIVES_BYTES if devices > 1 else 0)
 
 
 def _gathered_bytes(trace: Trace) -> int:
@@ -50,7 +54,7 @@ def footprint(trace: Trace, setup: Setup, cuda: bool) -> Footprint:
     total = np.sum(list(parts.values()), axis=0)
     moment = int(total.argmax())
     resident = sum(int(parts[part].max()) for part in _RESIDENT)
-    fixed = CONTEXT_BYTES + (COLLECTIVES_BYTES if setup.devices > 1 else 0)
+    fixed = context_bytes(setup.devices)
     stage_peaks = np.maximum.reduceat(total, trace.stage_starts)
     needs = stage_peaks + cuda * (fixed + np.floor(FRAGMENTATION * np.maximum(stage_peaks - resident, 0)))
     return Footprint(

@@ -9,6 +9,7 @@ import numpy as np
 from torch import nn
 
 from lightning_prof._errors import InputError
+from lightning_prof.preflight._blame import without_advice
 from lightning_prof.preflight._copies import copy_batch
 from lightning_prof.preflight._depth import DEPTHS, deepest_stacks, extrapolated
 from lightning_prof.preflight._memory import Footprint, footprint
@@ -93,7 +94,7 @@ class Planner:
             try:
                 tried[size] = self._variation(replace(setup, batch_size=size))
             except InputError as error:
-                self.problems.append(f"Batch size {size:,}, so the search stopped there: {_cause(error)}")
+                self.problems.append(f"Batch size {size:,}, so the search stopped there: {without_advice(error)}")
                 return fitting or None
 
     def remedies(self, setup: Setup, gpu: Gpu, batch_size: int | None) -> list[Remedy]:
@@ -120,7 +121,7 @@ class Planner:
         try:
             used = self._variation(replace(setup, **fields))
         except InputError as error:
-            self.problems.append(f"The option of {words}: {_cause(error)}")
+            self.problems.append(f"The option of {words}: {without_advice(error)}")
             return None
         return Remedy(words, used.peak_bytes, used.allowance_bytes, used.needed_bytes <= gpu.memory_bytes)
 
@@ -138,10 +139,6 @@ class Planner:
 def _on_one_device(setup: Setup) -> Setup:
     """Devices are applied to a trace afterwards, by formula."""
     return replace(setup, devices=1, strategy="ddp")
-
-
-def _cause(error: InputError) -> str:
-    return str(error).partition(" The estimate runs")[0]
 
 
 def _predicted_limit(tried: dict[int, Footprint], capacity: int) -> int:
@@ -162,7 +159,7 @@ def _predicted_limit(tried: dict[int, Footprint], capacity: int) -> int:
 def _changes(setup: Setup, gpu: Gpu, has_blocks: bool) -> Iterator[_Change]:
     if has_blocks and not setup.gradient_checkpointing:
         yield "gradient checkpointing", {"gradient_checkpointing": True}
-    half = "16" if gpu.peaks and not gpu.peaks["bf16"] else "bf16"
+    half = "16" if gpu.lacks_bf16 else "bf16"
     if setup.precision == "32-true":
         yield f"precision {half}-mixed", {"precision": f"{half}-mixed"}
     if setup.precision not in ("bf16-true", "16-true"):

@@ -119,8 +119,8 @@ def _gpu_fit(planner: Planner, setup: Setup, gpu: Gpu) -> GpuFit:
         return GpuFit(gpu.name, gpu.memory_bytes, None, None)
 
 
-def _lacks_bf16(gpu: Gpu, setup: Setup) -> bool:
-    return setup.precision.startswith("bf16") and bool(gpu.peaks) and not gpu.peaks["bf16"]
+def _can_run(gpu: Gpu, setup: Setup) -> bool:
+    return not (setup.precision.startswith("bf16") and gpu.lacks_bf16)
 
 
 def _estimate(
@@ -145,7 +145,7 @@ def _estimate(
         rates = _rates(planner, setup, gpu) if gpu else rates
     except NoSpeedError as error:
         left_out.append(f"Speed: {error}.")
-    if gpu and _lacks_bf16(gpu, setup):
+    if gpu and not _can_run(gpu, setup):
         left_out.append(f"Whether it runs at all: {gpu.name} has no bf16 units. Use 16-mixed or 16-true on it.")
     large_enough = [each for each in all_gpus() if cuda and used.needed_bytes <= each.memory_bytes]
     remedies = planner.remedies(setup, gpu, recommended) if gpu and not fits else []
@@ -170,7 +170,7 @@ def _estimate(
         tokens_per_s=rates[1],
         fits=fits,
         recommended_batch_size=recommended,
-        gpus=[_gpu_fit(planner, setup, each) for each in large_enough if not _lacks_bf16(each, setup)],
+        gpus=[_gpu_fit(planner, setup, each) for each in large_enough if _can_run(each, setup)],
         remedies=remedies,
         traced=list(_caveats.traced(trace, setup)),
         modelled=list(_caveats.modelled(trace, setup, cuda, bool(planner.extrapolates))),

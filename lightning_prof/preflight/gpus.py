@@ -23,6 +23,11 @@ class Gpu:
     sources: tuple[str, ...] = ()
     aliases: tuple[str, ...] = ()
 
+    @property
+    def lacks_bf16(self) -> bool:
+        """False for a GPU that is not in the table, of which nothing is known."""
+        return bool(self.peaks) and not self.peaks["bf16"]
+
 
 @cache
 def all_gpus() -> tuple[Gpu, ...]:
