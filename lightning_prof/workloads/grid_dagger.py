@@ -1,9 +1,10 @@
 """DAgger with the diffusion planner and the breadth-first oracle, on the built-in maze and on MiniHack."""
 
+import math
 from typing import Any, get_args
 
-from lightning_prof._errors import InputError
 from lightning_prof.dagger import DAgger
+from lightning_prof.dagger._options import require, require_counts, require_within
 from lightning_prof.workloads._levels import check_level, make_level
 from lightning_prof.workloads._oracle import GridOracle
 from lightning_prof.workloads._planner import NoiseSchedule, Planner
@@ -44,16 +45,10 @@ class GridDAgger(DAgger):
         goal_loss_weight: float = 0.1,
         **kwargs: Any,
     ) -> None:
-        sizes = {"seq_len": seq_len, "width": width, "depth": depth, "heads": heads, "denoising_steps": denoising_steps}
-        for name, count in sizes.items():
-            if not isinstance(count, int) or count < 1:
-                raise InputError(f"{name} must be a whole number, 1 or more; got {count!r}.")
-        if width % heads:
-            raise InputError(f"width must be a multiple of heads, which is {heads}; got {width!r}.")
-        if noise_schedule not in get_args(NoiseSchedule):
-            raise InputError(f"noise_schedule must be 'linear' or 'cosine'; got {noise_schedule!r}.")
-        if not goal_loss_weight >= 0:
-            raise InputError(f"goal_loss_weight must be a number, 0 or more; got {goal_loss_weight!r}.")
+        require_counts(1, seq_len=seq_len, width=width, depth=depth, heads=heads, denoising_steps=denoising_steps)
+        require("width", width, width % heads == 0, f"a multiple of heads, which is {heads}")
+        require("noise_schedule", noise_schedule, noise_schedule in get_args(NoiseSchedule), "'linear' or 'cosine'")
+        require_within(0, math.inf, goal_loss_weight=goal_loss_weight)
         planner = Planner(
             seq_len=seq_len,
             width=width,

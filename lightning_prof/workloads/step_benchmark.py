@@ -9,6 +9,8 @@ from lightning.pytorch.utilities import CombinedLoader
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
+from lightning_prof._errors import InputError
+
 
 class _Repeats:
     def __init__(self, batch: Any, count: int) -> None:
@@ -26,6 +28,8 @@ class FixedBatch(Callback):
     """Replaces the training data by its own first batch, `steps` times an epoch."""
 
     def __init__(self, *, steps: int = 14) -> None:
+        if steps < 1:
+            raise InputError(f"FixedBatch(steps={steps}): steps must be 1 or more.")
         self.steps = steps
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -13,6 +13,7 @@ from lightning_prof.workloads._levels import MAZE_SIZES, make_level
 from lightning_prof.workloads._map_encoder import SYMMETRIES, MapEncoder, turned_actions
 from lightning_prof.workloads._oracle import GridOracle
 from lightning_prof.workloads.grid_dagger import GridDAgger
+from lightning_prof.workloads.step_benchmark import FixedBatch
 from tests.dagger.toys import assert_identical, fit, state_of
 
 NORTH, EAST, SOUTH, WEST = range(4)
@@ -127,6 +128,21 @@ def test_the_loss_compiles_into_one_graph():
     with torch.compiler.set_stance(force_backend="aot_eager"):
         assert fit(small(compile=True), 2).callback_metrics["train/loss"].isfinite()
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
+
+
+@pytest.mark.parametrize(
+    ("make", "options", "message"),
+    [
+        (small, {"depth": True}, "depth must be a whole number, 1 or more; got True"),
+        (small, {"heads": 3}, "width must be a multiple of heads, which is 3; got 32"),
+        (small, {"noise_schedule": "flat"}, "noise_schedule must be 'linear' or 'cosine'; got 'flat'"),
+        (small, {"goal_loss_weight": "high"}, "goal_loss_weight must be a number, 0 or more; got 'high'"),
+        (FixedBatch, {"steps": 0}, "steps must be 1 or more"),
+    ],
+)
+def test_bad_options_are_named(make, options, message):
+    with pytest.raises(InputError, match=message):
+        make(**options)
 
 
 def test_a_missing_extra_is_named(monkeypatch):
