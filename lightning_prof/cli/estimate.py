@@ -18,7 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON in place of the panels")
     parser.epilog = (
         "FILE is a LightningCLI config, or a short one for a Hugging Face model with the keys model, seq_len,"
-        " batch_size, precision, optimizer, lora, quantization, gradient_checkpointing, devices and strategy."
+        " batch_size, precision, optimizer, lora, quantization, gradient_checkpointing, accumulate_grad_batches,"
+        " devices, strategy and gpu."
     )
 
 

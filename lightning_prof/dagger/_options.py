@@ -1,7 +1,7 @@
 """Checks the loop's options, and turns `beta` into a schedule."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from lightning_prof._errors import InputError
@@ -25,7 +25,7 @@ def require_within(low: float, high: float, **numbers: object) -> None:
 
 
 def checked_levels(env_ids: Sequence[str]) -> list[str]:
-    levels = [env_ids] if isinstance(env_ids, str) else list(env_ids)
+    levels = [env_ids] if isinstance(env_ids, str) or not isinstance(env_ids, Iterable) else list(env_ids)
     require("env_ids", env_ids, bool(levels) and all(isinstance(one, str) for one in levels), "one or more level names")
     require("env_ids", env_ids, len(set(levels)) == len(levels), "free of repeats")
     return levels

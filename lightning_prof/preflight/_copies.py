@@ -4,6 +4,7 @@ import copy
 from collections import OrderedDict
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from operator import is_
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
@@ -65,6 +66,8 @@ def _rebound(function: FunctionType, memo: dict[int, Any]) -> FunctionType:
         with suppress(ValueError):  # an empty cell
             if isinstance(cell.cell_contents, nn.Module | Tensor) and id(cell.cell_contents) in memo:
                 cells[index] = CellType(memo[id(cell.cell_contents)])
+    if all(map(is_, cells, function.__closure__ or ())):
+        return function  # torchmetrics tells its reductions by identity
     rebound = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, tuple(cells))
     rebound.__kwdefaults__ = function.__kwdefaults__
     vars(rebound).update(vars(function))

@@ -46,5 +46,6 @@ def step_seconds(trace: Trace, setup: Setup, gpu: Gpu) -> tuple[float, float]:
         compute_s = kernel.flops / _peak(kernel, gpu, setup.precision, tf32) if kernel.flops else 0.0
         share = updates if kernel.in_optimizer else 1
         device_s += share * max(compute_s, kernel.moved_bytes / gpu.bandwidth_bytes_per_s)
-    roofline_s = max(device_s, max(len(trace.kernels), 1) * _LAUNCH_S)
+    launches = sum(1 / setup.accumulate_grad_batches if kernel.in_optimizer else 1 for kernel in trace.kernels)
+    roofline_s = max(device_s, max(launches, 1) * _LAUNCH_S)
     return roofline_s / FASTEST, roofline_s / SLOWEST

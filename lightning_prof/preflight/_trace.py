@@ -71,7 +71,7 @@ def lightning_of(module: object) -> Any:
 
 
 def _is_lora(name: str) -> bool:
-    return "lora_" in name
+    return any(part.startswith("lora_") for part in name.split("."))
 
 
 def _block_bytes(module: nn.Module) -> list[tuple[int, int]]:

@@ -10,6 +10,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
+from torch._dynamo.utils import CompilationMetrics
 from torch.utils.data import DataLoader
 from torchmetrics import MeanMetric
 
@@ -336,4 +337,4 @@ def test_recompilation(monkeypatch):
     [finding] = report.findings
     assert finding.kind == "recompile"
     assert "3 times" in finding.evidence
-    assert ("size mismatch" in finding.evidence) == (torch.__version__ >= "2.7")  # earlier ones record no reason
+    assert ("size mismatch" in finding.evidence) == hasattr(CompilationMetrics, "recompile_reason")  # not in torch 2.6

@@ -257,6 +257,7 @@ def test_a_bar_shows_while_collecting(bar, capsys):
         ({"batch_size": 1.5}, "batch_size must be a whole number"),
         ({"num_workers": 4}, "at most num_envs"),
         ({"replan_every": 3}, "at most seq_len"),
+        ({"env_ids": 5}, "one or more level names"),
         ({"env_ids": []}, "one or more level names"),
         ({"env_ids": ["east", "east"]}, "free of repeats"),
         ({"mode": "dagger"}, "'replay' or 'classic'"),

@@ -183,3 +183,18 @@ def test_tokens_are_counted_from_the_batch():
     module = Stepper(lambda module, batch: module.network(batch["input_ids"]).sum(), nn.Embedding(10, 4))
     result = estimate(module, {"input_ids": torch.ones(2, 7, dtype=torch.long)}, gpu="t4")
     assert result.tokens_per_s.low == pytest.approx(7 * result.samples_per_s.low)
+
+
+def test_accumulation_spreads_the_optimizers_launches():
+    def fastest(batches):
+        module = Stepper(network=nn.Linear(2, 2))
+        return 1 / max(estimate(module, torch.ones(2, 2), gpu="a100", accumulate_grad_batches=batches).samples_per_s)
+
+    assert fastest(2) - fastest(4) == pytest.approx(2 * (fastest(4) - fastest(8)))
+    assert fastest(2) > fastest(4)
+
+
+def test_only_adapters_count_as_lora():
+    module = Stepper()
+    module.flora_head, module.lora_A = nn.Linear(8, 8, bias=False), nn.Linear(16, 16, bias=False)
+    assert estimate(module, rows(), gpu="cpu").memory.lora_bytes == 4 * 16 * 16

@@ -191,6 +191,20 @@ def test_a_real_tensor_that_weights_wrote_to_is_not_trusted():
         traced(Stepper(step))
 
 
+@pytest.mark.parametrize("kind", [torchmetrics.AUROC, torchmetrics.AveragePrecision, torchmetrics.CalibrationError])
+def test_metrics_that_keep_lists(kind):
+    class Measured(Stepper):
+        def training_step(self, batch, batch_idx):
+            logits = self.network(batch[0])
+            self.metric(logits[:, :8], batch[1])
+            self.log("metric", self.metric)
+            return F.cross_entropy(logits, batch[1])
+
+    module = Measured()
+    module.metric = kind("multiclass", num_classes=8)
+    assert traced(module, (rows(), torch.arange(8))).memory.gradients_bytes == WEIGHT_BYTES
+
+
 def test_metrics_schedulers_loggers_and_late_layers():
     class Full(Stepper):
         def __init__(self):
@@ -245,6 +259,8 @@ def test_compiled_modules_are_traced_eagerly():
 
 @pytest.mark.parametrize("wrap", [nn.utils.parametrizations.weight_norm, nn.utils.spectral_norm])
 def test_reparametrized_layers(wrap):
+    if torch.__version__ < "2.7" and wrap is not nn.utils.spectral_norm:
+        pytest.skip("torch 2.6 has no meta kernel for weight_norm's backward")
     result = traced(Stepper(network=wrap(nn.Linear(WIDTH, WIDTH, bias=False))))
     assert result.memory.gradients_bytes == pytest.approx(WEIGHT_BYTES, rel=0.01)
 
