@@ -1,5 +1,6 @@
 """Follows memory through a run, and says what the peak, a leak or running out is made of."""
 
+from contextlib import closing
 from typing import Any
 
 from torch import Tensor
@@ -14,6 +15,7 @@ from lightning_prof.callbacks.memory_gauge import Gauge
 from lightning_prof.callbacks.probe import is_a
 from lightning_prof.callbacks.session import Session
 from lightning_prof.callbacks.tool import NEVER, Tool
+from lightning_prof.recording.host_memory import HostCounters
 from lightning_prof.recording.recorder import Listener
 from lightning_prof.recording.tree import Node
 
@@ -41,7 +43,8 @@ class Census(Tool):
     def set_up(self) -> None:
         # After `fit`, people call `test` and then read the counters, so only `fit` may reset them.
         session = self.session
-        self.gauge = Gauge(session.device, may_reset=session.stage == "fit")
+        self._counters = HostCounters()
+        self.gauge = Gauge(session.device, self._counters, may_reset=session.stage == "fit")
 
     def start(self) -> None:
         self.gauge.read()
@@ -100,7 +103,8 @@ class Census(Tool):
         self.gauge.read_workers()
 
     def stop(self, error: BaseException | None) -> None:
-        self.gauge.read()
+        with closing(self._counters):
+            self.gauge.read()
         self.count_parts()
         if is_out_of_memory(error):
             self._holders = self._largest_holders()

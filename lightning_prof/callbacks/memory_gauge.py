@@ -5,12 +5,13 @@ import time
 from lightning_prof.analysis.growth import steady_growth
 from lightning_prof.analysis.sections import Memory, MemorySample
 from lightning_prof.recording.device import CudaDevice, Device
-from lightning_prof.recording.host_memory import host_capacity, read_host, reset_host_peak, worker_bytes
+from lightning_prof.recording.host_memory import HostCounters, host_capacity, reset_host_peak, worker_bytes
 from lightning_prof.recording.peaks import HIDES_THE_PEAK, History, RunningPeak
 
 
 class Gauge:
-    def __init__(self, device: Device, may_reset: bool) -> None:
+    def __init__(self, device: Device, counters: HostCounters, may_reset: bool) -> None:
+        self._counters = counters
         self.cuda = device if isinstance(device, CudaDevice) else None
         self._kind = device.kind
         self._resets: list[str] = []
@@ -19,10 +20,10 @@ class Gauge:
         self._workers_due = 0.0
         self._outside_allocator = 0
         self._host_capacity = host_capacity()
-        self._host_now = host = read_host()
+        self._host_now = host = self._counters.read()
         if may_reset and (host.peak or 0) > HIDES_THE_PEAK * host.resident:
             reset_host_peak()
-            self._host_now = host = read_host()
+            self._host_now = host = self._counters.read()
         self._host = RunningPeak(host.resident, host.peak)
         self.peak, self.used = self._host, host.resident
         if self.cuda is not None:
@@ -39,7 +40,7 @@ class Gauge:
 
     def read(self, step: int | None = None) -> None:
         """Update the peaks. With `step`, also add to the history."""
-        self._host_now = host = read_host()
+        self._host_now = host = self._counters.read()
         self._host.update(host.resident, host.peak)
         self.used = host.resident
         if self.cuda is not None:
@@ -71,7 +72,7 @@ class Gauge:
         if self.cuda is not None:
             self.reset_device_peak(keep=False)
         reset_host_peak()
-        if (host := read_host()).peak is not None and host.peak <= HIDES_THE_PEAK * host.resident:
+        if (host := self._counters.read()).peak is not None and host.peak <= HIDES_THE_PEAK * host.resident:
             self._host.expect_reset()
 
     def read_workers(self, at_once: bool = False) -> None:

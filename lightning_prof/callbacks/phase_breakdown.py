@@ -13,8 +13,8 @@ from lightning_prof.callbacks.options import require
 from lightning_prof.callbacks.patches import Patches
 from lightning_prof.callbacks.session import Session
 from lightning_prof.callbacks.tool import Tool
-from lightning_prof.recording.ledger import minus
 from lightning_prof.recording.marks import phase
+from lightning_prof.recording.rows import minus
 
 _MAX_GRADIENT_METRICS = 16
 

@@ -1,12 +1,13 @@
 """Turns a recorder's ledgers into the time figures of a Report."""
 
-from itertools import pairwise
 
 from lightning_prof._phases import OWN_WORK, parent_of, top_of
 from lightning_prof.analysis.report import Report
 from lightning_prof.analysis.sections import Block, Iterations, Phase, Place, SlowStep, Stalls, Steps
-from lightning_prof.recording.ledger import Ledger, Reading, Span, Work, minus, plus
+from lightning_prof.recording.ledger import Ledger, Span
 from lightning_prof.recording.recorder import Recorder
+from lightning_prof.recording.rows import plus
+from lightning_prof.recording.series import Series
 from lightning_prof.recording.tree import PhaseTree
 
 _SLOWEST_SHOWN = 10
@@ -53,11 +54,8 @@ def summarize(recorder: Recorder, device: Ledger | None, running: bool) -> Repor
         path for path in kept if len(path.encode()) <= _LONGEST_PATH_IN_A_BLOCK and not path.startswith(OWN_WORK)
     ]
     charted = sorted(charted, key=lambda path: ("/" in path, -steady[path]))[:_PHASES_IN_A_BLOCK]
-    step_readings = [Reading(-1, 0, [], Work()), *ledger.blocks.kept, ledger.block_so_far()]
-    report.blocks = _blocks(tree, step_readings, charted)
-    epochs = ledger.iterations
-    epoch_readings = [one for one in (epochs.first, *epochs.readings.kept, epochs.latest) if one is not None]
-    report.iterations = Iterations(count, averaged, _blocks(tree, epoch_readings, charted))
+    report.blocks = _blocks(tree, ledger.blocks, charted)
+    report.iterations = Iterations(count, averaged, _blocks(tree, ledger.iterations.blocks, charted))
     return report
 
 
@@ -122,24 +120,13 @@ def _stalls(ledger: Ledger, slow: list[SlowStep]) -> Stalls:
     return Stalls(threshold, count, seconds - count * times.percentiles(50)[0], stalled)
 
 
-def _blocks(tree: PhaseTree, readings: list[Reading], paths: list[str]) -> list[Block]:
+def _blocks(tree: PhaseTree, series: Series, paths: list[str]) -> list[Block]:
     blocks = []
-    for earlier, later in pairwise(readings):
-        if later.count > earlier.count:
-            work = later.work.since(earlier.work)
-            totals = _without_own_work(tree, minus(later.row, earlier.row))
-            phases = {path: round(totals[path], 9) for path in paths if totals[path]}
-            count = later.count - earlier.count
-            blocks.append(
-                Block(
-                    later.last,
-                    count,
-                    work.steps,
-                    work.step_s,
-                    later.slowest_s or None,
-                    work.samples,
-                    phases,
-                    later.untimed_steps - earlier.untimed_steps,
-                )
-            )
+    for one in series.stretches():
+        totals = _without_own_work(tree, one.row)
+        phases = {path: round(totals[path], 9) for path in paths if totals[path]}
+        slowest_s = one.slowest_s or None
+        blocks.append(
+            Block(one.last, one.count, one.steps, one.step_s, slowest_s, one.samples, phases, one.untimed_steps)
+        )
     return blocks

@@ -13,6 +13,7 @@ from lightning_prof._phases import OWN_WORK
 from lightning_prof.analysis.report import Report
 from lightning_prof.analysis.sections import Hang, Place
 from lightning_prof.callbacks.tool import Tool
+from lightning_prof.recording.distribution import Distribution
 
 if TYPE_CHECKING:
     from lightning_prof.callbacks.session import Session
@@ -21,6 +22,8 @@ SAVE_EVERY_S = 60.0
 HANG_AFTER_S = 5.0
 _HANG_AFTER_STEPS = 10
 _LOOK_EVERY_S = 0.1
+_LOOK_AT_QUICK_STEPS_EVERY_S = 0.4  # each look holds the training thread up, which steps under 10 ms would notice
+_QUICK_STEP_S = 0.01
 _LOOK_AT_OVERDUE_STEP_EVERY_S = 0.01
 _SOONEST_OVERDUE_S = 0.05
 _MAX_PLACES = 32
@@ -46,6 +49,7 @@ class Watchdog(Tool):
         self._usual_s = 0.0
         self._overdue_s = _SOONEST_OVERDUE_S
         self._next_lesson = 0
+        self._step_times = Distribution()
         self._saved_at = 0.0
 
     def start(self) -> None:
@@ -68,16 +72,21 @@ class Watchdog(Tool):
         pause = _LOOK_EVERY_S
         while not self._stopping.wait(pause):
             self._learn_usual_step()
-            pause = _LOOK_AT_OVERDUE_STEP_EVERY_S if self._look_at_step() else _LOOK_EVERY_S
+            pause = _LOOK_AT_OVERDUE_STEP_EVERY_S if self._look_at_step() else self._usual_pause()
             self._save_if_due()
             self.session.tools.tell("in_background")
+
+    def _usual_pause(self) -> float:
+        """A stall that is missed shortens the pause, so the next is seen."""
+        is_calm = 0 < self._usual_s < _QUICK_STEP_S and self._step_times.max < self._overdue_s
+        return _LOOK_AT_QUICK_STEPS_EVERY_S if is_calm else _LOOK_EVERY_S
 
     def _learn_usual_step(self) -> None:
         recorder = self.session.recorder
         if self.session.steps_done < self._next_lesson:
             return
         with recorder.lock:
-            times = recorder.ledger.step_times
+            times = self._step_times = recorder.ledger.step_times
             self._next_lesson = self.session.steps_done + min(times.count + 1, 4096)
             if times.count >= 4:
                 [self._usual_s] = times.percentiles(50)

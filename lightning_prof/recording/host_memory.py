@@ -21,14 +21,27 @@ class HostReading(NamedTuple):
     reserved: int | None  # private memory, touched or not
 
 
-def read_host() -> HostReading:
-    if sys.platform == "linux":
-        descriptor = os.open(_STATUS, os.O_RDONLY)
-        try:
-            found = {name: int(kilobytes) * 1024 for name, kilobytes in _FIELDS.findall(os.read(descriptor, 16384))}
-        finally:
-            os.close(descriptor)
+class HostCounters:
+    """On Linux it keeps /proc's file open until `close`: opening it costs as much as reading it."""
+
+    def __init__(self) -> None:
+        self._descriptor = os.open(_STATUS, os.O_RDONLY) if sys.platform == "linux" else None
+
+    def read(self) -> HostReading:
+        if self._descriptor is None:
+            return _read_elsewhere()
+        found = {
+            name: int(kilobytes) * 1024 for name, kilobytes in _FIELDS.findall(os.pread(self._descriptor, 16384, 0))
+        }
         return HostReading(found[b"VmRSS"], found.get(b"VmHWM"), found.get(b"RssFile", 0), found.get(b"VmData"))
+
+    def close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None:
+            os.close(descriptor)
+
+
+def _read_elsewhere() -> HostReading:
     info = psutil.Process().memory_info()
     if sys.platform == "win32":
         return HostReading(info.rss, info.peak_wset, 0, info.private)

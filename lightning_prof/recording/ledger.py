@@ -1,18 +1,18 @@
 """Sums the spans of a run on one timeline, in memory that does not grow with the run's length.
 
-A *span* is the time between two cuts: a step, or a gap between steps. Its *row* holds the self seconds of each phase.
-The host and the device each fill a ledger from the same spans.
+A *span* is the time between two cuts: a step, or a gap between steps. The host and the device each fill a
+ledger from the same spans.
 """
 
 import heapq
 from dataclasses import dataclass
-from itertools import compress, zip_longest
-from operator import add
+from itertools import compress
 
 from lightning_prof.recording.distribution import Distribution
+from lightning_prof.recording.rows import minus, plus
+from lightning_prof.recording.series import Series, Stretch
 from lightning_prof.recording.tree import PhaseTree
 
-MAX_READINGS = 256
 KEPT_STEPS = 200
 _SUMMED_AT_ONCE = 64  # between steps the caches are cold, so summing in batches is several times cheaper
 
@@ -41,6 +41,12 @@ class Work:
     samples: int = 0
     tokens: int = 0
 
+    def add(self, steps: int, step_s: float, samples: int, tokens: int) -> None:
+        self.steps += steps
+        self.step_s += step_s
+        self.samples += samples
+        self.tokens += tokens
+
     def copy(self) -> "Work":
         return Work(self.steps, self.step_s, self.samples, self.tokens)
 
@@ -53,51 +59,12 @@ class Work:
         )
 
 
-@dataclass(slots=True)
-class Reading:
-    """The ledger's totals at the end of a step or an iteration. The difference of two describes the time between."""
-
-    last: int  # the step or epoch that had just ended
-    count: int  # timed steps, or iterations, so far
-    row: list[float]
-    work: Work
-    slowest_s: float = 0.0  # since the reading before
-    untimed_steps: int = 0
-
-
-class Readings:
-    """Evenly spaced readings: when they are too many, every other one goes and the spacing doubles."""
-
-    def __init__(self) -> None:
-        self.kept: list[Reading] = []
-        self.spacing = 1
-
-    def add(self, reading: Reading) -> None:
-        self.kept.append(reading)
-        if len(self.kept) == MAX_READINGS:
-            pairs = zip(self.kept[::2], self.kept[1::2], strict=True)
-            for first, second in pairs:
-                second.slowest_s = max(first.slowest_s, second.slowest_s)
-            self.kept = self.kept[1::2]
-            self.spacing *= 2
-
-
-def plus(*rows: list[float]) -> list[float]:
-    if len(rows) == 2 and len(rows[0]) == len(rows[1]):  # twice as fast
-        return list(map(add, *rows))
-    return list(map(sum, zip_longest(*rows, fillvalue=0.0)))
-
-
-def minus(first: list[float], second: list[float]) -> list[float]:
-    return [max(a - b, 0.0) for a, b in zip_longest(first, second, fillvalue=0.0)]
-
-
 class Ledger:
     """Takes spans one at a time, and sums them in batches. Read it through `summed()`."""
 
     def __init__(self, tree: PhaseTree) -> None:
         self._tree = tree
-        self.steady: list[float] = []  # rows are replaced, never changed, so readings can share them
+        self.steady: list[float] = []  # rows are replaced, never changed, so they can be shared
         self.disturbed: list[float] = []  # the step time of warm-up, and all that a capture slowed
         self.timed = Work()
         self.untimed = Work()
@@ -105,10 +72,8 @@ class Ledger:
         self.gc_s = 0.0
         self.step_times = Distribution()
         self.slowest: list[tuple[float, int, Span, list[float]]] = []  # a heap
-        self.blocks = Readings()
+        self.blocks = Series()
         self.iterations = Iterations()
-        self._last_timed_step = -1
-        self._slowest_in_block = 0.0
         self._unsummed: list[tuple[Span, list[float]]] = []
 
     def add(self, span: Span, row: list[float]) -> None:
@@ -118,16 +83,17 @@ class Ledger:
 
     def summed(self) -> "Ledger":
         spans, self._unsummed = self._unsummed, []
-        timed: list[tuple[int, Span, list[float]]] = []
-        for span, row in spans:
+        timed: list[tuple[Span, list[float]]] = []
+        for entry in spans:
+            span = entry[0]
             if span.epoch != self.iterations.epoch:
                 self._take_timed_steps(timed)
-                self.iterations.turn_to(span.epoch, self.totals(), self.timed, self.untimed.steps)
+                self.iterations.turn_to(span.epoch, self.totals(), self.timed.copy(), self.untimed.steps)
             if span.step is None or span.warmup or span.captured:
                 self._take_timed_steps(timed)
-                self._add_untimed(span, row)
+                self._add_untimed(*entry)
             else:
-                timed.append((span.step, span, row))
+                timed.append(entry)
             if span.completes_epoch:
                 self.iterations.complete = True
         self._take_timed_steps(timed)
@@ -136,37 +102,44 @@ class Ledger:
     def totals(self) -> list[float]:
         return plus(self.steady, self.disturbed)
 
-    def block_so_far(self) -> Reading:
-        return Reading(self._last_timed_step, self.timed.steps, self.steady, self.timed.copy(), self._slowest_in_block)
-
-    def _take_timed_steps(self, steps: list[tuple[int, Span, list[float]]]) -> None:
-        """Sum `steps`, and empty the list."""
-        if not steps:
+    def _take_timed_steps(self, entries: list[tuple[Span, list[float]]]) -> None:
+        """Sum the steps in `entries`, and empty the list."""
+        if not entries:
             return
-        durations, rows, slowest = [], [self.steady], self.slowest
-        for step, span, row in steps:
-            step_s = self._count(self.timed, span, row)
-            durations.append(step_s)
-            rows.append(row)
-            self.gc_s += span.gc_s
-            if len(slowest) < KEPT_STEPS:
-                heapq.heappush(slowest, (step_s, -step, span, row))
-            elif step_s > slowest[0][0]:
-                heapq.heapreplace(slowest, (step_s, -step, span, row))
-            self._last_timed_step = step
-            if step_s > self._slowest_in_block:
-                self._slowest_in_block = step_s
-            if self.timed.steps % self.blocks.spacing == 0:
-                self.steady = plus(*rows)
-                self.blocks.add(self.block_so_far())
-                rows, self._slowest_in_block = [self.steady], 0.0
-        self.steady = plus(*rows)
+        spans, rows = [span for span, _ in entries], [row for _, row in entries]
+        entries.clear()
+        in_step = self._tree.in_step
+        durations = [sum(compress(row, in_step)) for row in rows]
+        numbers, samples = [span.step or 0 for span in spans], [span.samples for span in spans]
+        self.timed.add(len(spans), sum(durations), sum(samples), sum([span.tokens for span in spans]))
+        self.gc_s += sum([span.gc_s for span in spans])
+        self.steady = plus(self.steady, *rows)
         self.step_times.extend(durations)
-        steps.clear()
+
+        for step_s, step, span, row in zip(durations, numbers, spans, rows, strict=True):
+            if len(self.slowest) < KEPT_STEPS:
+                heapq.heappush(self.slowest, (step_s, -step, span, row))
+            elif step_s > self.slowest[0][0]:
+                heapq.heapreplace(self.slowest, (step_s, -step, span, row))
+
+        start = 0
+        while start < len(spans):
+            if self.blocks.room == 1:  # as for each of a run's first steps, which need no sums
+                block = Stretch(
+                    numbers[start], 1, 1, durations[start], samples[start], durations[start], 0, rows[start]
+                )
+            else:
+                part = slice(start, start + self.blocks.room)
+                times = durations[part]
+                work = (len(times), len(times), sum(times), sum(samples[part]), max(times))
+                block = Stretch(numbers[part][-1], *work, 0, plus(*rows[part]))
+            self.blocks.add(block)
+            start += block.count
 
     def _add_untimed(self, span: Span, row: list[float]) -> None:
         if span.step is not None:
-            step_s = self._count(self.untimed, span, row)
+            step_s = sum(compress(row, self._tree.in_step))
+            self.untimed.add(1, step_s, span.samples, span.tokens)
             if span.warmup:
                 self.warmup_steps += 1
                 self.iterations.disturbed = True
@@ -178,14 +151,7 @@ class Ledger:
         else:
             self.gc_s += 0.0 if span.warmup else span.gc_s
             self.steady = plus(self.steady, row)
-
-    def _count(self, work: Work, span: Span, row: list[float]) -> float:
-        step_s = sum(compress(row, self._tree.in_step))
-        work.steps += 1
-        work.step_s += step_s
-        work.samples += span.samples
-        work.tokens += span.tokens
-        return step_s
+            self.blocks.add(Stretch(row=row))
 
 
 class Iterations:
@@ -195,21 +161,20 @@ class Iterations:
         self.epoch: int | None = None
         self.complete = False
         self.disturbed = False
-        self.readings = Readings()
-        self.first: Reading | None = None  # the totals before the first iteration
-        self.latest: Reading | None = None
+        self.blocks = Series()
+        self._block_began: tuple[list[float], Work, int] | None = None
         self._sums: dict[tuple[bool, bool], tuple[int, list[float]]] = {}
         self._before: list[float] = []
 
     def turn_to(self, epoch: int | None, totals: list[float], timed: Work, untimed_steps: int) -> None:
-        if self.epoch is not None:
+        if self.epoch is not None and self._block_began is not None:
             self._sums = self._sums_at(totals)
-            count = sum(count for count, _ in self._sums.values())
-            self.latest = Reading(self.epoch, count, totals, timed.copy(), untimed_steps=untimed_steps)
-            if count % self.readings.spacing == 0:
-                self.readings.add(self.latest)
-        elif self.first is None and epoch is not None:
-            self.first = Reading(epoch - 1, 0, totals, timed.copy())
+            totals_then, timed_then, untimed_then = self._block_began
+            work, row = timed.since(timed_then), minus(totals, totals_then)
+            untimed = untimed_steps - untimed_then
+            self.blocks.add(Stretch(self.epoch, 1, work.steps, work.step_s, work.samples, 0.0, untimed, row))
+        if self.epoch is not None or self._block_began is None:  # time between two epochs goes with the later
+            self._block_began = (totals, timed, untimed_steps)
         self.epoch, self._before = epoch, totals
         self.complete = self.disturbed = False
 
