@@ -1,6 +1,6 @@
 """The time that each profiler adds to a tiny step, and what a mark and the end of a run cost.
 
-    python benchmarks/overhead.py            # run it alone; TraceML is measured too if `traceml` is on PATH
+    python benchmarks/overhead.py            # 15 minutes, alone; TraceML is measured too if `traceml` is on PATH
     python benchmarks/overhead.py --cuda     # a 20 ms step on a GPU
 
 Noise swamps a plain mean, so many short fits are interleaved, each step is averaged over its block of 50 (one logger
@@ -101,15 +101,25 @@ def decile(values):
     return statistics.quantiles(values, n=10)[0]
 
 
-def print_added(times):
+def decile_error(values, bare, rounds):
+    """The standard error of the added time, from drawing whole rounds again."""
+    size, rng = len(bare) // rounds, random.Random(0)
+
+    def added(starts):
+        ours, theirs = ([time for at in starts for time in side[at : at + size]] for side in (values, bare))
+        return decile(ours) - decile(theirs)
+
+    return statistics.stdev(added(rng.choices(range(0, len(bare), size), k=rounds)) for _ in range(200))
+
+
+def print_added(times, rounds):
     bare = times["bare"]
     print(f"\nbare step: {decile(bare):.0f} µs by the lowest decile, {statistics.mean(bare):.0f} µs by the mean")
-    print(f"{'µs added to a step':40}{'decile':>8}{'mean':>8}{'of the step':>13}")
+    print(f"{'µs added to a step':40}{'decile':>8}{'error':>8}{'mean':>8}{'of the step':>13}")
     for name, values in list(times.items())[1:]:
-        added = decile(values) - decile(bare)
-        print(
-            f"{name:40}{added:8.0f}{statistics.mean(values) - statistics.mean(bare):8.0f}{added / decile(bare):13.1%}"
-        )
+        added, error = decile(values) - decile(bare), decile_error(values, bare, rounds)
+        mean = statistics.mean(values) - statistics.mean(bare)
+        print(f"{name:40}{added:8.0f}{error:8.0f}{mean:8.0f}{added / decile(bare):13.1%}")
 
 
 def mark_costs(*contexts):
@@ -167,7 +177,7 @@ def twenty_millisecond_module(batch):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--rounds", type=int, default=25, help="fits of each variant")
+    parser.add_argument("--rounds", type=int, default=80, help="fits of each variant")
     parser.add_argument("--blocks", type=int, default=6, help="timed blocks in a fit")
     parser.add_argument("--cuda", action="store_true", help="a 20 ms step on a GPU, in about two minutes")
     parser.add_argument("--under-traceml", help=argparse.SUPPRESS)
@@ -183,13 +193,13 @@ def main():
         Path(arguments.under_traceml).write_text(json.dumps(times))
     elif arguments.cuda:
         batch = torch.ones(4096, 2048, device="cuda")
-        print_added(block_times(CUDA_VARIANTS, 5, 4, twenty_millisecond_module(batch), batch))
+        print_added(block_times(CUDA_VARIANTS, 5, 4, twenty_millisecond_module(batch), batch), 5)
     else:
         print_finish_time()
         print_mark_costs()
-        print_added(measure(VARIANTS))
+        print_added(measure(VARIANTS), arguments.rounds)
         if shutil.which("traceml"):
-            print_added(traceml_times(arguments))
+            print_added(traceml_times(arguments), arguments.rounds)
 
 
 if __name__ == "__main__":

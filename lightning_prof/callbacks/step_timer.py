@@ -7,9 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from lightning_prof.analysis.report import Report
 from lightning_prof.callbacks.base import ProfilerCallback
-from lightning_prof.callbacks.batches import count_tokens, sample_counter
+from lightning_prof.callbacks.batches import count_samples, count_tokens, sample_counter
 from lightning_prof.callbacks.flops import FlopCounter, Utilization
 from lightning_prof.callbacks.options import check_flags, require
 from lightning_prof.callbacks.session import Session
@@ -78,9 +80,13 @@ class _SampleCount(Tool):
         self._count = count or self._count_first
 
     def batch_done(self, batch: Any) -> None:
+        if self._count is count_samples:  # a tensor, or a list that starts with one, needs no search
+            first = batch[0] if type(batch) is list and batch else batch
+            if type(first) is Tensor and (shape := first.shape):
+                self.session.span.samples = shape[0]
+                return
         if batch is not None:
-            count = self._count(batch)
-            self.session.span.samples = count if type(count) is int and count >= 0 else _whole(count)
+            self.session.span.samples = _whole(self._count(batch))
 
     def _count_first(self, batch: Any) -> int:
         expected = self.session.probe.full_batch_size()

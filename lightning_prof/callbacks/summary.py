@@ -1,6 +1,5 @@
 """Turns a recorder's ledgers into the time figures of a Report."""
 
-
 from lightning_prof._phases import OWN_WORK, parent_of, top_of
 from lightning_prof.analysis.report import Report
 from lightning_prof.analysis.sections import Block, Iterations, Phase, Place, SlowStep, Stalls, Steps

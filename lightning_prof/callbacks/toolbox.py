@@ -7,6 +7,7 @@ from lightning_prof._errors import Guard
 from lightning_prof.callbacks.tool import NEVER, Tool
 
 _EVENTS = [name for name, value in vars(Tool).items() if callable(value) and name not in ("__init__", "sleep_until")]
+_STEP_EVENTS = ("step_begins", "batch_done", "step_ended")
 _EVEN_AFTER_A_FAULT = ("stop", "describe", "publish")
 
 
@@ -15,6 +16,7 @@ class Toolbox:
         self.step_bounds_due: float = NEVER  # the first step whose beginning or end a tool waits for
         self._guard = guard
         self._followers: dict[str, list[tuple[Tool, Callable[..., object]]]] = {event: [] for event in _EVENTS}
+        self._awake: dict[str, list[tuple[float, Tool, Callable[..., object]]]] = {}
         self._numbers: Counter[str] = Counter()
 
     def add(self, tools: list[Tool]) -> None:
@@ -25,8 +27,14 @@ class Toolbox:
         self.reschedule()
 
     def reschedule(self) -> None:
-        followers = self._followers["step_begins"] + self._followers["step_ended"]
-        self.step_bounds_due = min([tool.idle_until for tool, _ in followers], default=NEVER)
+        self._awake = {
+            event: [
+                (tool.idle_until, tool, method) for tool, method in self._followers[event] if tool.idle_until < NEVER
+            ]
+            for event in _STEP_EVENTS
+        }
+        bounds = self._awake["step_begins"] + self._awake["step_ended"]
+        self.step_bounds_due = min([due for due, _, _ in bounds], default=NEVER)
 
     def tell(self, event: str, *args: object) -> None:
         for tool, method in self._followers[event]:
@@ -34,8 +42,8 @@ class Toolbox:
                 self._drop(tool)
 
     def tell_awake(self, step: int, event: str, argument: object) -> None:
-        for tool, method in self._followers[event]:
-            if step >= tool.idle_until:
+        for due, tool, method in self._awake[event]:
+            if step >= due:
                 try:
                     method(argument)
                 except Exception as error:  # noqa: BLE001 - `Guard.call`, less a call on every step
