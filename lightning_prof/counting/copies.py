@@ -19,8 +19,12 @@ class CopyTensorsWith(TorchFunctionMode):
         return self.function(args[0]) if func is Tensor.__deepcopy__ else func(*args, **(kwargs or {}))
 
 
-def resized(tensor: Tensor, size: int, new_size: int) -> Tensor:
-    """A tensor of `size` samples, cut or repeated to `new_size`. Any other tensor comes back as it is."""
-    if new_size == size or tensor.shape[:1] != (size,):
+def resized(tensor: Tensor, size: int, new_size: int, dimension: int = 0) -> Tensor:
+    """A tensor of `size` samples, cut or repeated to `new_size`. Any other tensor comes back as it is.
+
+    The samples are along `dimension` or, as labels beside a time-first input have them, along the first.
+    """
+    along = next((one for one in (dimension, 0) if tensor.shape[one : one + 1] == (size,)), None)
+    if new_size == size or along is None:
         return tensor
-    return tensor[torch.arange(new_size, device=tensor.device) % size]
+    return tensor.index_select(along, torch.arange(new_size, device=tensor.device) % size)

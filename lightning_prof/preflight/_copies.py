@@ -122,21 +122,21 @@ def batch_tensors(batch: Any) -> list[Tensor]:
     return [tensor for tensor in found if tensor.dim()]
 
 
-def tokens_per_sample(batch: Any) -> int | None:
+def tokens_per_sample(batch: Any, dimension: int) -> int | None:
     """From `input_ids`, or else from a first tensor that is a matrix of token ids."""
     ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
     if not isinstance(ids, Tensor):
         ids = next(iter(batch_tensors(batch)), None)
         if ids is None or ids.dim() != 2 or ids.dtype not in (torch.int32, torch.int64):
             return None
-    return ids.shape[1:].numel()
+    return ids.numel() // max(ids.shape[min(dimension, ids.dim() - 1)], 1)
 
 
-def copy_batch(batch: Any, shapes: Shapes, given_size: int, size: int) -> Any:
+def copy_batch(batch: Any, shapes: Shapes, given_size: int, size: int, dimension: int) -> Any:
     """A copy with `size` samples, made by repeating the `given_size` that the batch has."""
 
     def copied(tensor: Tensor) -> Tensor:
-        return resized(_copied(tensor, shapes), given_size, size).requires_grad_(tensor.requires_grad)
+        return resized(_copied(tensor, shapes), given_size, size, dimension).requires_grad_(tensor.requires_grad)
 
     with CopyTensorsWith(copied):
         return _copy_or_share(batch, {})

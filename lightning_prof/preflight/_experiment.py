@@ -11,6 +11,7 @@ from lightning.pytorch import Trainer
 from torch import nn
 
 from lightning_prof._errors import InputError, did_you_mean
+from lightning_prof.counting.loaders import full_batch_size
 from lightning_prof.preflight._blame import failure
 from lightning_prof.preflight._isolation import isolated
 from lightning_prof.preflight._setup import whole_number
@@ -74,7 +75,8 @@ def _trainer_options(trainer: Any) -> dict[str, Any]:
     }
 
 
-def _first_batch(experiment: Any) -> Any:
+def _first_batch(experiment: Any) -> tuple[Any, int | None]:
+    """With the number of samples in it, if the loader says."""
     module = experiment.model
     source = module if experiment.datamodule is None else experiment.datamodule
     utilities = import_module(f"{lightning_of(module).__name__}.utilities")
@@ -88,7 +90,7 @@ def _first_batch(experiment: Any) -> Any:
         if not isinstance(loaders, utilities.CombinedLoader):  # as the Trainer has it
             loaders = utilities.CombinedLoader(loaders, "max_size_cycle")
         batch, _, _ = next(iter(loaders))
-        return batch
+        return batch, full_batch_size(loaders.flattened)
     except StopIteration:
         raise InputError("train_dataloader gave no batch. Check that the data set is not empty.") from None
     except InputError:
@@ -102,5 +104,5 @@ def estimate_experiment(config: Mapping[str, Any], build: Callable[[dict[str, An
     options = _trainer_options(config.get("trainer") or {})
     with isolated(), _large_weights_on_meta():
         experiment = build({**config, "trainer": dict(_IDLE_TRAINER), "ckpt_path": None})
-        batch = _first_batch(experiment)
-    return estimate(experiment.model, batch, gpu=gpu, datamodule=experiment.datamodule, **options)
+        batch, size = _first_batch(experiment)
+    return estimate(experiment.model, batch, gpu=gpu, datamodule=experiment.datamodule, batch_size=size, **options)

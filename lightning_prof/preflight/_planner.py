@@ -35,6 +35,7 @@ class Subject:
     batch_size: int
     tokens_per_sample: int | None
     datamodule: Any = None
+    sample_dimension: int = 0
 
 
 class Planner:
@@ -51,7 +52,8 @@ class Planner:
         if (setup, depth) not in self._traces:
             module = subject.module(setup)
             without = {block for stack in deepest_stacks(module) for block in stack[depth:]} if depth else set()
-            make_batch = partial(copy_batch, subject.batch, self._shapes, subject.batch_size, setup.batch_size)
+            sizes = (subject.batch_size, setup.batch_size, subject.sample_dimension)
+            make_batch = partial(copy_batch, subject.batch, self._shapes, *sizes)
             result = trace(module, make_batch, setup, self._shapes, self.cuda, subject.datamodule, without)
             self._traces[setup, depth] = result
         return self._traces[setup, depth]

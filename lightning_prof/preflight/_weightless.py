@@ -7,7 +7,7 @@ from weakref import WeakSet
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import DynamicOutputShapeException, FakeTensor
+from torch._subclasses.fake_tensor import DynamicOutputShapeException, FakeTensor, UnsupportedOperatorException
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
@@ -73,6 +73,8 @@ class Weightless(TorchDispatchMode):
             result = self._run(func, args, kwargs, inputs)
         except DynamicOutputShapeException as error:
             raise OperatorError(f"the size of the result of {func} depends on tensor values") from error
+        except UnsupportedOperatorException as error:
+            raise OperatorError(f"torch cannot run {func} without values") from error
         except Exception as error:
             raise OperatorError(f"{func} failed: {error or type(error).__name__}") from error
         if self.observer:
@@ -110,10 +112,14 @@ class Weightless(TorchDispatchMode):
             return all(tensor.untyped_storage() in self._owned for tensor in written)
         if kind.returns_a_value or (kind.has_dynamic_shape and not _is_plain_indexing(func, args)):
             return True
+        try:
+            outputs = tensors_in([self.shapes.run(func, args, kwargs, inputs)])
+        except UnsupportedOperatorException:  # torch knows no shapes for it, as for Beta's sampler
+            return True
         return all(
             output.numel() <= (_MAX_REAL_FLOATS if output.is_floating_point() else _MAX_REAL_INTEGERS)
             and (self._real.current + output.nbytes <= _MAX_REAL_BYTES or output.numel() == 1)
-            for output in tensors_in([self.shapes.run(func, args, kwargs, inputs)])
+            for output in outputs
         )
 
     def _run_for_real(self, func: Any, args: Any, kwargs: dict[str, Any], inputs: list[Tensor]) -> Any:

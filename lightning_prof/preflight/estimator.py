@@ -35,6 +35,7 @@ def estimate(
     strategy: str = "ddp",
     accumulate_grad_batches: int = 1,
     datamodule: Any = None,
+    batch_size: int | None = None,
 ) -> Estimate:
     """Estimate the memory and speed of training `module`, by tracing its own step on a copy with no weights.
 
@@ -47,6 +48,7 @@ def estimate(
         strategy: "ddp" or "fsdp".
         accumulate_grad_batches: As for the Trainer.
         datamodule: One that is already set up, if the module reads `trainer.datamodule` or it has transfer hooks.
+        batch_size: How many samples `batch` holds, where they may be along the second dimension, after time.
 
     Example:
         >>> result = estimate(module, batch, gpu="a100", precision="bf16-mixed")
@@ -58,16 +60,21 @@ def estimate(
     tensors = batch_tensors(batch)
     if not tensors or not len(tensors[0]):
         raise InputError("the batch holds no tensor of samples. Pass one batch, such as next(iter(dataloader)).")
+    sizes = tensors[0].shape[:2]
+    given = sizes[0] if batch_size is None else whole_number("batch_size", batch_size)
+    dimension = sizes.index(given) if given in sizes else 0
+    unlike = f"The batch size of {given:,}: the figures take the first tensor's {sizes[0]:,} rows as the samples."
     setup = Setup(
-        batch_size=len(tensors[0]),
+        batch_size=sizes[dimension],
         precision=checked_precision(precision),
         devices=whole_number("devices", devices),
         strategy=checked_strategy(strategy),
         accumulate_grad_batches=whole_number("accumulate_grad_batches", accumulate_grad_batches),
     )
     name = type(module).__name__
-    subject = Subject(name, lambda _: module, batch, setup.batch_size, tokens_per_sample(batch), datamodule)
-    return _estimate(subject, setup, *target)
+    tokens = tokens_per_sample(batch, dimension)
+    subject = Subject(name, lambda _: module, batch, setup.batch_size, tokens, datamodule, dimension)
+    return _estimate(subject, setup, *target, notes=[] if given in sizes else [unlike])
 
 
 def estimate_hf(config: Mapping[str, Any], gpu: str | None = None) -> Estimate:

@@ -71,3 +71,8 @@ class Rows(LightningDataModule):
 
     def train_dataloader(self):
         return DataLoader(self.rows, batch_size=self.batch_size)
+
+
+class TimeFirst(SelfFed):
+    def train_dataloader(self):
+        return DataLoader([rows(50)] * 16, batch_size=2, collate_fn=lambda rows: [nn.utils.rnn.pad_sequence(rows)])

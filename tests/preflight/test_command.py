@@ -72,6 +72,10 @@ def test_a_module_with_its_own_loader(command):
     assert max(map(len, text.splitlines())) <= 80
 
 
+def test_the_loader_says_where_the_samples_are(command):
+    assert command({"model": "tests.preflight.modules.TimeFirst"})["batch_size"] == 2
+
+
 def test_a_module_that_combines_its_own_loaders(command):
     one, two = (command({"model": f"tests.preflight.modules.{name}"}) for name in ("SelfFed", "Combining"))
     assert (two["batch_size"], two["flops_per_step"]) == (2, 2 * one["flops_per_step"])

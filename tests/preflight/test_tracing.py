@@ -205,6 +205,21 @@ def test_metrics_that_keep_lists(kind):
     assert traced(module, (rows(), torch.arange(8))).memory.gradients_bytes == WEIGHT_BYTES
 
 
+def test_mixup():
+    def step(module, batch):
+        share = torch.distributions.Beta(0.2, 0.2).sample()
+        return module.network(share * batch + (1 - share) * batch.flip(0)).sum()
+
+    assert traced(Stepper(step)).memory.gradients_bytes == WEIGHT_BYTES
+
+
+def test_time_first_batches():
+    first = traced(Stepper(), torch.ones(4, 50, WIDTH), gpu="t4")
+    second = traced(Stepper(), torch.ones(50, 4, WIDTH), gpu="t4", batch_size=4)
+    assert (second.batch_size, second.recommended_batch_size) == (4, first.recommended_batch_size)
+    assert "The batch size of 7" in str(traced(Stepper(), torch.ones(50, 4, WIDTH), batch_size=7))
+
+
 def test_metrics_schedulers_loggers_and_late_layers():
     class Full(Stepper):
         def __init__(self):
