@@ -14,6 +14,7 @@ from lightning_prof.callbacks.memory_census import Census
 from lightning_prof.callbacks.rehearsal import STEP_METHOD, copy_batch, rehearse, why_no_rehearsal
 from lightning_prof.callbacks.session import Session
 from lightning_prof.counting.copies import resized
+from lightning_prof.counting.loaders import full_batch_size
 from lightning_prof.counting.storages import LiveBytes
 
 _USABLE_HEADROOM = 0.9  # the rest is left to fragmentation
@@ -51,7 +52,7 @@ class BatchFit(FirstBatchTool):
         self._lines: list[tuple[int, int, float]] = []  # a stretch, bytes at some point of it, and bytes a sample
 
     def use(self, batch: Any) -> None:
-        count_samples = sample_counter(batch, self.session.probe.full_batch_size())
+        count_samples = sample_counter(batch, full_batch_size(self.session.probe.loaders()))
         self._size = size = count_samples(batch)
         if not size or why_no_rehearsal(self.session):
             return

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 _MAX_DEPTH = 6
 _MAX_PARTS = 32
@@ -26,6 +27,8 @@ def count_samples(batch: Any, depth: int = 0) -> int:
     shape = getattr(batch, "shape", None)
     if isinstance(shape, tuple):
         return int(shape[0]) if shape else 0
+    if isinstance(batch, PackedSequence):
+        return int(batch.batch_sizes[0])  # always on the CPU
     if isinstance(graphs := getattr(batch, "num_graphs", None), int):
         return graphs
     if depth and _is_list_of_samples(batch):

@@ -8,7 +8,6 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, cast
 
-from lightning.fabric.utilities.data import sized_len
 from torch.compiler import is_dynamo_compiling
 
 from lightning_prof._phases import STAGE_PHASE, TRANSFER_HOOKS, top_of
@@ -270,12 +269,6 @@ class Probe:
 
     def validation_loaders(self) -> list[Any]:
         return _loaders_of(self._epoch_loop.val_loop) if self.session.stage == "fit" else []
-
-    def full_batch_size(self) -> int | None:
-        """How many samples the first batch must hold, where a single loader with several batches says so."""
-        loaders = self.loaders()
-        size = getattr(loaders[0], "batch_size", None) if len(loaders) == 1 else None
-        return size if isinstance(size, int) and sized_len(loaders[0]) != 1 else None
 
     def steps_fetch_their_own_batches(self) -> bool:
         """Whether the step method takes `dataloader_iter`."""

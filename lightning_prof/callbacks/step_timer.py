@@ -16,6 +16,7 @@ from lightning_prof.callbacks.flops import FlopCounter, Utilization
 from lightning_prof.callbacks.options import check_flags, require
 from lightning_prof.callbacks.session import Session
 from lightning_prof.callbacks.tool import NEVER, Tool
+from lightning_prof.counting.loaders import full_batch_size
 from lightning_prof.recording.ledger import Work
 
 _BATCHES_SEARCHED_FOR_TOKENS = 8
@@ -77,25 +78,33 @@ class _SampleCount(Tool):
     def __init__(self, session: Session, count: Callable[[Any], int] | None) -> None:
         super().__init__(session)
         self.job = "batch_size_fn" if count else "counting samples"
-        self._count = count or self._count_first
+        self._count = count or count_samples
+        self._most = math.inf if count else 0  # a count above this is checked against the loader's batch size
 
     def batch_done(self, batch: Any) -> None:
-        if self._count is count_samples:  # a tensor, or a list that starts with one, needs no search
-            first = batch[0] if type(batch) is list and batch else batch
-            if type(first) is Tensor and (shape := first.shape):
-                self.session.span.samples = shape[0]
-                return
-        if batch is not None:
-            self.session.span.samples = _whole(self._count(batch))
+        if batch is None:
+            return
+        first = batch[0] if type(batch) is list and batch else batch
+        if self._count is count_samples and type(first) is Tensor and (shape := first.shape):  # needs no search
+            count = shape[0]
+        else:
+            count = _whole(self._count(batch))
+        self.session.span.samples = count if count <= self._most else self._checked_count(batch)
 
-    def _count_first(self, batch: Any) -> int:
-        expected = self.session.probe.full_batch_size()
+    def _checked_count(self, batch: Any) -> int:
+        loaders = self.session.probe.loaders()
+        expected = full_batch_size(loaders)
         self._count = sample_counter(batch, expected)
         count = self._count(batch)
-        if count and expected not in (None, count):
+        if expected is None:
+            self._most = math.inf
+        elif count == expected or (count < expected and getattr(loaders[0], "batch_size", None) is None):
+            self._most = expected  # a batch sampler may give a short batch at any time
+        else:
+            self._most = math.inf
             self.session.guard.warn(
                 "batch size",
-                f"samples/s counts {count} samples in the first batch, but the loader has batch_size={expected}. "
+                f"samples/s counts {count} samples in a batch, but the loader has batch_size={expected}. "
                 "Pass batch_size_fn to say which is meant.",
             )
         return count

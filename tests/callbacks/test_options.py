@@ -178,6 +178,7 @@ class Fields:
         (["a", "b", "c"], 3, 0),
         ({"text": ["a", "b", "c"]}, 3, 0),
         ({"rows": [torch.ones(7), torch.ones(2), torch.ones(4)]}, 3, 0),
+        ([torch.nn.utils.rnn.pack_sequence([torch.ones(7)] * 5), torch.ones(5)], 5, 0),
         ("text", 0, 0),
         (object(), 0, 0),
         ([], 0, 0),
@@ -207,9 +208,22 @@ def test_the_loaders_batch_size_shows_where_the_samples_are(collate):
     assert (report.steps.samples_per_step, report.warnings) == (pytest.approx(20 / 3), [])
 
 
+def test_time_first_batches_from_a_batch_sampler_whose_first_is_square():
+    sequences = [torch.ones(length, 2) for length in [4] * 4 + [30] * 8]
+    batches = torch.utils.data.BatchSampler(range(12), 4, drop_last=False)
+    train = torch.utils.data.DataLoader(sequences, batch_sampler=batches, collate_fn=torch.nn.utils.rnn.pad_sequence)
+    assert profile(AnyBatch(), train=train).steps.samples_per_step == 4
+
+
+def test_a_batch_sampler_may_start_with_a_short_batch():
+    buckets = type("Buckets", (list,), {"batch_size": 4})([[0, 1], [2, 3, 4, 5]])
+    report = profile(AnyBatch(), train=torch.utils.data.DataLoader([torch.ones(3)] * 6, batch_sampler=buckets))
+    assert (report.steps.samples_per_step, report.warnings) == (3, [])
+
+
 def test_a_count_that_is_not_the_loaders_is_warned_of():
     train = torch.utils.data.DataLoader([torch.ones(3, 5)] * 16, batch_size=8, collate_fn=torch.cat)
-    with one_warning("counts 24 samples in the first batch, but the loader has batch_size=8"):
+    with one_warning("counts 24 samples in a batch, but the loader has batch_size=8"):
         assert profile(AnyBatch(), train=train).steps.samples_per_step == 24
     assert profile(AnyBatch(), train=train, suite=ProfilerSuite(batch_size_fn=len)).warnings == []
 
