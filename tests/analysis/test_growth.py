@@ -14,11 +14,12 @@ MB = 10**6
         (lambda step: 2 * min(step, 150), 0),
         (lambda step: 2 * min(step, 265), 0),
         (lambda step: 2 * (step % 30), 0),
+        (lambda step: 2 * (step % 150), 0),
         (lambda step: 500 * (step > 140), 0),
         (lambda step: 500 * (1 - 0.98**step), 0),
         (lambda step: step / 1000, 0),
     ],
-    ids=["leak", "and a collection", "each epoch", "cap", "late cap", "cleared", "one jump", "warm-up", "tiny"],
+    ids=["leak", "and a collection", "each epoch", "cap", "late cap", "cleared", "once", "one jump", "warm-up", "tiny"],
 )
 def test_shapes_of_growth(megabytes, growth):
     assert steady_growth([(step, int(megabytes(step) * MB)) for step in range(300)]) == pytest.approx(growth * MB)
