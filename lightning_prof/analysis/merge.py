@@ -9,6 +9,7 @@ from lightning_prof.analysis.sections import Memory, Phase, Rank
 
 _WORST_FIRST: tuple[Status, ...] = ("failed", "interrupted", "running", "finished")
 _RANKS_WITH_STALLS = 3
+_LEAST_STEPS_COMPARED = 10
 _PHASES_OVER_ALL_RANKS = 5000  # keeps a merged report under 2 MB
 
 
@@ -46,12 +47,26 @@ def merge_ranks(reports: list[Report]) -> Report:
         artifacts=[artifact for report in reports for artifact in report.artifacts][:MAX_ARTIFACTS],
         warnings=list(dict.fromkeys(warning for report in reports for warning in report.warnings))[:50],
         unmeasured=unmeasured,
+        imbalance_s=_imbalance(reports),
     )
     others = sorted(range(1, len(reports)), key=lambda index: -_own_stalls_s(reports[index]))
     for index in others[:_RANKS_WITH_STALLS]:
         merged.ranks[index].stalls = reports[index].stalls
     merged.findings = find(merged)
     return merged
+
+
+def _imbalance(reports: list[Report]) -> float | None:
+    """What a step loses because the slowest rank changes: the mean of each step's most work, less the highest mean."""
+    work = [{entry.step: entry.work_s for entry in report.recent_work} for report in reports]
+    stalled = {step.step for report in reports for step in report.stalls.steps}
+    steps = [step for step in work[0] if step not in stalled and all(step in rank for rank in work)]
+    every = reports[0].settings.accumulate_grad_batches or 1  # the ranks meet only when they update
+    if len(reports) < 2 or len(steps) < _LEAST_STEPS_COMPARED * every:
+        return None
+    updates = [steps[start : start + every] for start in range(0, len(steps), every)]
+    in_lockstep = sum(max(sum(rank[step] for step in update) for rank in work) for update in updates)
+    return max(in_lockstep - max(sum(rank[step] for step in steps) for rank in work), 0.0) / len(steps)
 
 
 def _own_stalls_s(report: Report) -> float:

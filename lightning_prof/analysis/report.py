@@ -21,6 +21,7 @@ from lightning_prof.analysis.sections import (
     Settings,
     Stalls,
     Steps,
+    StepWork,
     System,
 )
 
@@ -65,6 +66,8 @@ class Report:
     stalls: Stalls = field(default_factory=Stalls)
     iterations: Iterations = field(default_factory=Iterations)
     blocks: list[Block] = field(default_factory=list)
+    recent_work: list[StepWork] = field(default_factory=list)
+    imbalance_s: float | None = None
 
     @classmethod
     def load(cls, path: "str | os.PathLike[str]") -> "Report":

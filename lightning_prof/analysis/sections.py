@@ -131,6 +131,14 @@ class Stalls:
 
 
 @dataclass
+class StepWork:
+    """A step's time outside the phases in which a rank waits for others."""
+
+    step: int
+    work_s: float
+
+
+@dataclass
 class Recompile:
     function: str
     count: int = 1

@@ -31,6 +31,7 @@ from lightning_prof.recording.recorder import Recorder
 
 clock: Callable[[], float] = time.perf_counter  # tests put a clock of their own here
 
+_STEPS_COMPARED = 200  # the latest, between ranks
 _OWN_WORK = Mark(OWN_WORK, automatic=True)
 
 
@@ -80,7 +81,8 @@ class Session:
         if self._startup_s is not None:
             return
         self.output.make_room(together=True)
-        self.recorder = Recorder(self.clock, self.guard, self.stage)
+        in_lockstep = self.stage == "fit" and self.trainer.world_size > 1
+        self.recorder = Recorder(self.clock, self.guard, self.stage, _STEPS_COMPARED if in_lockstep else 0)
         self._startup_s = self.recorder.started - self._began
         if self.options.sync_device:
             self.recorder.listen(self._device_wait)

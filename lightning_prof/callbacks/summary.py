@@ -1,8 +1,10 @@
 """Turns a recorder's ledgers into the time figures of a Report."""
 
-from lightning_prof._phases import OWN_WORK, parent_of, top_of
+from itertools import compress
+
+from lightning_prof._phases import OWN_WORK, WAITING_FOR_RANKS, parent_of, top_of
 from lightning_prof.analysis.report import Report
-from lightning_prof.analysis.sections import Block, Iterations, Phase, Place, SlowStep, Stalls, Steps
+from lightning_prof.analysis.sections import Block, Iterations, Phase, Place, SlowStep, Stalls, Steps, StepWork
 from lightning_prof.recording.ledger import Ledger, Span
 from lightning_prof.recording.recorder import Recorder
 from lightning_prof.recording.rows import plus
@@ -46,6 +48,7 @@ def summarize(recorder: Recorder, device: Ledger | None, running: bool) -> Repor
     ]
     report.steps = _steps(host, ledger, slow)
     report.stalls = _stalls(ledger, slow)
+    report.recent_work = _recent_work(tree, ledger)
     if not ledger.timed.steps:
         report.unmeasured["steps.mean_s"] = "no step ran outside warm-up and capture windows"
 
@@ -107,6 +110,11 @@ def _slow_step(tree: PhaseTree, ledger: Ledger, seconds: float, span: Span, row:
     place = Place(*line) if line else None
     assert span.step is not None
     return SlowStep(span.step, span.logger_step, seconds, tree.nodes[blamed].path, span.gc_s, place)
+
+
+def _recent_work(tree: PhaseTree, ledger: Ledger) -> list[StepWork]:
+    is_work = [tree.in_step[node.index] and not node.path.startswith(WAITING_FOR_RANKS) for node in tree.nodes[:]]
+    return [StepWork(step, round(sum(compress(row, is_work)), 9)) for step, row in ledger.recent]
 
 
 def _stalls(ledger: Ledger, slow: list[SlowStep]) -> Stalls:

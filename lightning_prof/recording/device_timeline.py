@@ -37,7 +37,7 @@ class DeviceTimeline(Listener):
     job = "timing the device"
 
     def __init__(self, device: CudaDevice, recorder: Recorder) -> None:
-        self._ledger = Ledger(recorder.tree)
+        self._ledger = Ledger(recorder.tree, recorder.recent_steps)
         self._device = device
         self._recorder = recorder
         self._row: list[float] = []

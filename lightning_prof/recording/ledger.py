@@ -5,6 +5,7 @@ ledger from the same spans.
 """
 
 import heapq
+from collections import deque
 from dataclasses import dataclass
 from itertools import compress
 
@@ -62,8 +63,9 @@ class Work:
 class Ledger:
     """Takes spans one at a time, and sums them in batches. Read it through `summed()`."""
 
-    def __init__(self, tree: PhaseTree) -> None:
+    def __init__(self, tree: PhaseTree, recent_steps: int = 0) -> None:
         self._tree = tree
+        self.recent: deque[tuple[int, list[float]]] = deque(maxlen=recent_steps)  # timed steps, with their rows
         self.steady: list[float] = []  # rows are replaced, never changed, so they can be shared
         self.disturbed: list[float] = []  # the step time of warm-up, and all that a capture slowed
         self.timed = Work()
@@ -115,6 +117,8 @@ class Ledger:
         self.gc_s += sum([span.gc_s for span in spans])
         self.steady = plus(self.steady, *rows)
         self.step_times.extend(durations)
+        if self.recent.maxlen:
+            self.recent.extend(zip(numbers, rows, strict=True))
 
         for step_s, step, span, row in zip(durations, numbers, spans, rows, strict=True):
             if len(self.slowest) < KEPT_STEPS:

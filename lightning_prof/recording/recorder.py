@@ -56,7 +56,8 @@ class Frame:
 class Recorder:
     """Adds the time since the last boundary to the open phase, and hands each span's row to the ledger."""
 
-    def __init__(self, clock: Callable[[], float], guard: Guard, stage: str = "fit") -> None:
+    def __init__(self, clock: Callable[[], float], guard: Guard, stage: str = "fit", recent_steps: int = 0) -> None:
+        self.recent_steps = recent_steps
         self.clock = clock
         self.tree = PhaseTree(stage, guard)
         self.lock = RLock()  # held while the ledger changes, since the watchdog reads it
@@ -64,7 +65,7 @@ class Recorder:
         self.row = [0.0] * len(self.tree.nodes)
         self.started = self.last = clock()
         self.listeners: tuple[Listener, ...] = ()
-        self._ledger = Ledger(self.tree)
+        self._ledger = Ledger(self.tree, recent_steps)
         self._guard = guard
         self._kept_frames = 0
         self._unpopped: list[str] = []  # pushes that outlived the action they were made in

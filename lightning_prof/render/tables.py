@@ -38,7 +38,7 @@ def finding_table(report: Report) -> Table:
 
 def rank_table(report: Report) -> Table:
     """The rank with the most work first."""
-    waiting = waiting_seconds(report.ranks) if report.ranks else {}
+    waiting = waiting_seconds(report)
     rows = [
         (
             rank.rank,

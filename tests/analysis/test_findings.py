@@ -17,9 +17,11 @@ from torchmetrics import MeanMetric
 from lightning_prof import CallGraph, ProfilerSuite, Report, phase
 from lightning_prof.analysis.findings import find
 from lightning_prof.analysis.findings.pauses import period_of
+from lightning_prof.analysis.findings.ranks import waiting_seconds
 from lightning_prof.analysis.loading import parse_report
 from lightning_prof.analysis.merge import merge_ranks
 from lightning_prof.analysis.report import to_json
+from lightning_prof.analysis.sections import StepWork
 from lightning_prof.callbacks import session
 from tests.callbacks.test_loops import Compilable
 from tests.toys import CLOCK, Rows, Toy, loader, profile, spend
@@ -236,6 +238,38 @@ def test_a_stall_under_ddp_is_found_once_on_the_rank_that_causes_it(first, secon
     assert (finding.kind, finding.phase, finding.rank) == ("stall", *expected)
     assert finding.seconds_lost == pytest.approx(1.2)
     assert find(parse_report(to_json(merged), "saved")) == merged.findings
+
+
+def test_stalls_that_alternate_between_ranks_are_joined():
+    first = stalling_rank(0, forward=(5, 25), backward=(15, 35))
+    [finding] = merge_ranks([first, stalling_rank(1, forward=(15, 35), backward=(5, 25))]).findings
+    assert (finding.phase, finding.rank, finding.seconds_lost) == ("gradient/forward", None, pytest.approx(1.6))
+    assert "Steps 5, 15, 25, 35, every 10 steps" in finding.evidence
+
+
+@pytest.mark.parametrize(
+    ("is_slow", "accumulated", "expected"),
+    [
+        (lambda rank, step: step % 2 == rank, 1, {"imbalance": 0.8}),
+        (lambda rank, step: step % 2 == rank, 2, {}),
+        (lambda rank, step: step % 2, 1, {}),
+        (lambda rank, step: rank, 1, {"straggler": 1.6}),
+    ],
+    ids=["in turn", "evened out by accumulation", "together", "always the same"],
+)
+def test_ranks_that_take_turns_at_being_slow(is_slow, accumulated, expected):
+    def of(rank):
+        report = stalling_rank(rank)
+        report.settings.accumulate_grad_batches = accumulated
+        report.recent_work = [StepWork(step, 0.0235 + 0.04 * is_slow(rank, step)) for step in range(40)]
+        extra = sum(0.04 * is_slow(rank, step) for step in range(40))
+        for path, seconds in {"gradient": 1.6, "gradient/forward": extra, "gradient/backward": 1.6 - extra}.items():
+            report.phases[path].steady_s += seconds
+        return report
+
+    merged = merge_ranks([of(0), of(1)])
+    assert {finding.kind: finding.seconds_lost for finding in merged.findings} == pytest.approx(expected)
+    assert max(waiting_seconds(merged).values()) == pytest.approx(sum(expected.values()))
 
 
 def test_a_slow_transfer_hook():

@@ -23,7 +23,7 @@ SCRIPT = """
 
     class SlowOnRankOne(Rows):
         def __getitem__(self, index):
-            time.sleep(0.05 * torch.distributed.get_rank())
+            time.sleep(0.05 * torch.distributed.get_rank() * (case != "turns"))
             return super().__getitem__(index)
 
     class Module(Toy):
@@ -32,6 +32,7 @@ SCRIPT = """
                 self.trainer.profiler.session.output.location += f"-{self.global_rank}"
 
         def training_step(self, batch, batch_idx):
+            time.sleep(0.15 * (case == "turns" and batch_idx % 2 == self.global_rank))
             self.log("loss", loss := self.loss(batch), sync_dist=strategy == "ddp_fork")
             return loss
 
@@ -77,6 +78,13 @@ def test_the_slow_rank_is_named(strategy):
     ]
     assert [rank.steps.captured for rank in report.ranks] == [2, 2]
     assert "rank_wait" in report.phases
+
+
+@pytest.mark.slow
+def test_ranks_that_take_turns_are_found():
+    run_script(SCRIPT, "ddp_fork", "turns")
+    report = Report.load(FOLDER)
+    assert (report.findings[0].kind, len(report.recent_work)) == ("imbalance", report.steps.timed)
 
 
 @pytest.mark.slow

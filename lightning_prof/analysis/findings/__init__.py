@@ -19,6 +19,7 @@ RULES: tuple[Callable[[Report], Iterable[Finding]], ...] = (
     pauses.gc_pause,
     pauses.recompile,
     ranks.straggler,
+    ranks.imbalance,
 )
 
 

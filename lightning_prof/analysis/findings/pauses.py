@@ -1,56 +1,17 @@
 """Steps that stop for a moment: stalls, garbage collection and recompilation."""
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import pairwise
-from typing import NamedTuple
 
-from lightning_prof._phases import WAITING_FOR_RANKS, top_of
 from lightning_prof._units import counted, duration, step_name
-from lightning_prof.analysis.findings.floors import MOST_STALLED_STEPS, cost, matters
+from lightning_prof.analysis.findings.floors import cost, matters
+from lightning_prof.analysis.findings.stalled import stalls_over_ranks
 from lightning_prof.analysis.report import Report
 from lightning_prof.analysis.sections import Finding, SlowStep
 
 _STEPS_NAMED = 5
-
-
-class Stalled(NamedTuple):
-    steps: list[SlowStep]
-    number: int  # the report lists only the slowest of them
-    seconds: float
-
-
-def stalls_by_phase(report: Report) -> dict[str, Stalled]:
-    """The stalls that no other rule explains better."""
-    stalls, usual = report.stalls, report.steps.p50_s or 0.0
-    listed = sum(step.time_s - usual for step in stalls.steps)
-    by_phase: dict[str, list[SlowStep]] = defaultdict(list)
-    for step in stalls.steps if listed > 0 else ():
-        if step.gc_s < (step.time_s - usual) / 2:
-            by_phase[step.phase].append(step)
-    compiling = sum(entry.seconds for entry in report.recompiles)
-    found = {}
-    for path, steps in by_phase.items():
-        seconds = sum(step.time_s - usual for step in steps) * stalls.seconds_lost / listed
-        if path.startswith("gradient/forward"):
-            seconds -= compiling
-        stalled = Stalled(steps, round(len(steps) * stalls.count / len(stalls.steps)), seconds)
-        if seconds > 0 and not _is_routine(report, path, stalled.number / max(report.steps.timed, 1)):
-            found[path] = stalled
-    return found
-
-
-def _is_routine(report: Report, path: str, share_of_steps: float) -> bool:
-    settings = report.settings
-    if top_of(path) in ("logging", "rank_wait") or (share_of_steps > MOST_STALLED_STEPS and report.steps.timed > 8):
-        return True
-    if path == "gradient/data" and settings.num_workers:  # slow workers deliver in bursts, one batch each
-        return share_of_steps >= 0.5 / settings.num_workers
-    if (every := settings.accumulate_grad_batches or 1) > 1 and path in ("gradient/optimizer", "gradient/backward"):
-        return share_of_steps >= 0.5 / every  # the update, and DDP's reduction
-    return False
 
 
 def period_of(numbers: list[int]) -> int | None:
@@ -63,29 +24,6 @@ def period_of(numbers: list[int]) -> int | None:
         if period > 1 and Counter(number % period for number in numbers).most_common(1)[0][1] >= 0.8 * len(numbers):
             return period
     return None
-
-
-def stalls_over_ranks(report: Report) -> dict[str, tuple[int | None, Stalled]]:
-    """By phase, the worst rank's stalls, and that rank unless others stall there too. Waiting for it is no stall."""
-    by_rank = {report.rank: stalls_by_phase(report)}
-    for rank in report.ranks:
-        if rank.stalls is not None:
-            theirs = stalls_by_phase(replace(report, steps=rank.steps, stalls=rank.stalls)).items()
-            by_rank[rank.rank] = {path: entry for path, entry in theirs if not path.startswith(WAITING_FOR_RANKS)}
-    elsewhere = (entry for rank, phases in by_rank.items() if rank != report.rank for entry in phases.values())
-    waited_at = {step.step + later for entry in elsewhere for step in entry.steps for later in (0, 1)}
-    found: dict[str, tuple[int | None, Stalled]] = {}
-    for path in dict.fromkeys(path for phases in by_rank.values() for path in phases):
-        there = {rank: phases[path] for rank, phases in by_rank.items() if path in phases}
-        worst = max(there, key=lambda rank: there[rank].seconds)
-        steps, number, seconds = there[worst]
-        if path.startswith(WAITING_FOR_RANKS):
-            own = [step for step in steps if step.step not in waited_at]
-            found[path] = (None, Stalled(own, round(number * len(own) / len(steps)), seconds * len(own) / len(steps)))
-        else:
-            alone = len(by_rank) > 1 and sum(entry.seconds > seconds / 2 for entry in there.values()) == 1
-            found[path] = (worst if alone else None, there[worst])
-    return found
 
 
 def stall(report: Report) -> Iterator[Finding]:

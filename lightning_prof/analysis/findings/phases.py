@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from lightning_prof._phases import OWN_WORK, STAGE_PHASE, TRANSFER_HOOKS, leaf_of, parent_of, top_of
 from lightning_prof._units import counted, duration
 from lightning_prof.analysis.findings.floors import cost, matters
-from lightning_prof.analysis.findings.pauses import stalls_by_phase
+from lightning_prof.analysis.findings.stalled import stalls_by_phase
 from lightning_prof.analysis.report import Report
 from lightning_prof.analysis.sections import Finding, Phase
 from lightning_prof.analysis.shares import own_seconds, seconds_in
@@ -110,8 +110,8 @@ def slow_hook(report: Report) -> Iterator[Finding]:
                 "Move the work to the dataset or its collate_fn, where loader workers do it ahead of time, or look "
                 "inside it with CallGraph()."
                 if path in transfer_hooks
-                else f"Run it less often, or look inside it with CallGraph({window}). "
-                'If it collects episodes, mark it with phase("rollout").'
+                else f"Run it less often, or look inside it with CallGraph({window})."
+                + (' If it collects episodes, mark it with phase("rollout").' if ".on_train" in path else "")
             )
             yield Finding("slow_hook", path, None, seconds, evidence, advice)
 

@@ -6,7 +6,7 @@ from statistics import median
 from lightning_prof._phases import WAITING_FOR_RANKS
 from lightning_prof._units import duration
 from lightning_prof.analysis.findings.floors import cost, matters
-from lightning_prof.analysis.findings.pauses import stalls_over_ranks
+from lightning_prof.analysis.findings.stalled import stalls_over_ranks
 from lightning_prof.analysis.report import Report
 from lightning_prof.analysis.sections import Finding, Rank
 from lightning_prof.analysis.shares import own_seconds, seconds_in, steady_total
@@ -19,12 +19,30 @@ def work_seconds(rank: Rank) -> float:
     return steady_total(rank.phases) - seconds_in(rank.phases, "rank_wait") - seconds_in(rank.phases, BACKWARD)
 
 
-def waiting_seconds(ranks: list[Rank]) -> dict[int, float]:
-    """By rank: `rank_wait`, and as much of its backward as passes the quickest rank's."""
-    quickest = min(seconds_in(rank.phases, BACKWARD) for rank in ranks)
+def waiting_seconds(report: Report) -> dict[int, float]:
+    """By rank: `rank_wait`, and as much of its backward as passes the quickest rank's, or is spent taking turns."""
+    quickest = min((seconds_in(rank.phases, BACKWARD) for rank in report.ranks), default=0.0)
+    least_wait = min((seconds_in(rank.phases, "rank_wait") for rank in report.ranks), default=0.0)
+    in_turns = min(max((report.imbalance_s or 0.0) * report.steps.timed - least_wait, 0.0), quickest)
     return {
-        rank.rank: seconds_in(rank.phases, "rank_wait") + seconds_in(rank.phases, BACKWARD) - quickest for rank in ranks
+        rank.rank: seconds_in(rank.phases, "rank_wait") + seconds_in(rank.phases, BACKWARD) - quickest + in_turns
+        for rank in report.ranks
     }
+
+
+def imbalance(report: Report) -> Iterator[Finding]:
+    steps = report.steps.timed
+    if report.imbalance_s and matters(report, report.imbalance_s * steps, steps):
+        yield Finding(
+            "imbalance",
+            None,
+            None,
+            report.imbalance_s * steps,
+            f"The slowest rank changes from step to step, and all wait for it: {duration(report.imbalance_s)} a step, "
+            f"{cost(report, report.imbalance_s * steps)}. It shows as backward and rank_wait.",
+            "Give the ranks batches of like cost in each step (sort or bucket by length, or pack sequences), or "
+            "accumulate gradients, so that they meet less often.",
+        )
 
 
 def straggler(report: Report) -> Iterator[Finding]:
