@@ -36,7 +36,7 @@ def isolated() -> Iterator[None]:
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.autocast("cpu", enabled=False))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
-        if torch.get_default_device().type != "cpu":  # the caller may still be inside `torch.device("meta")`
+        if not torch.empty(0).is_cpu:  # the caller may still be inside `torch.device("meta")`
             stack.enter_context(torch.device("cpu"))
         random.seed(0)
         np.random.seed(0)
