@@ -179,6 +179,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--rounds", type=int, default=80, help="fits of each variant")
     parser.add_argument("--blocks", type=int, default=6, help="timed blocks in a fit")
+    parser.add_argument("--only", nargs="+", choices=VARIANTS, metavar="VARIANT", help="just these, beside a bare step")
     parser.add_argument("--cuda", action="store_true", help="a 20 ms step on a GPU, in about two minutes")
     parser.add_argument("--under-traceml", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -194,6 +195,8 @@ def main():
     elif arguments.cuda:
         batch = torch.ones(4096, 2048, device="cuda")
         print_added(block_times(CUDA_VARIANTS, 5, 4, twenty_millisecond_module(batch), batch), 5)
+    elif arguments.only:
+        print_added(measure({name: VARIANTS[name] for name in ("bare", *arguments.only)}), arguments.rounds)
     else:
         print_finish_time()
         print_mark_costs()
