@@ -31,9 +31,9 @@ def steady_growth(readings: Sequence[tuple[int, int]]) -> float | None:
     has_levelled = all(rises_within[:-1]) and not rises_within[-1]
     has_slowed = slopes[-1] < _LEAST_LATE_SLOPE * max(slope, mean(slopes))
     # Memory that is filled and cleared can seem to rise, by less than it swings.
-    swing = median(max(used for _, used in part) - min(used for _, used in part) for part in parts.values())
-    # So can memory that was cleared once, but it ends no higher than it was before the fall.
     tops = [max(used for _, used in part) for part in parts.values()]
+    swing = median(top - min(used for _, used in part) for top, part in zip(tops, parts.values(), strict=True))
+    # So can memory that was cleared once, but it ends no higher than it was before the fall.
     fall = next((index for index, each in enumerate(slopes) if each <= 0), None)
     has_levelled |= fall is not None and tops[-1] < max(tops[: fall + 2]) + 0.03 * slope * length
     return 0.0 if has_levelled or has_slowed or slope * length < max(_LEAST_GROWTH_BYTES, 2 * swing) else slope

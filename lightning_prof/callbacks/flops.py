@@ -9,7 +9,7 @@ from lightning_prof.callbacks.first_batch import FirstBatchTool
 from lightning_prof.callbacks.rehearsal import copy_batch, rehearse, why_no_rehearsal
 from lightning_prof.callbacks.session import Session
 from lightning_prof.callbacks.tool import Tool
-from lightning_prof.counting.flops import FlopCount
+from lightning_prof.counting.flops import FlopCount, products_use_tf32
 from lightning_prof.preflight.gpus import peak_flops as table_peak_flops
 
 
@@ -70,8 +70,7 @@ class Utilization(Tool):
             return "fp16"
         if not precision.startswith("32"):
             return precision
-        modern = getattr(torch.backends.cuda.matmul, "fp32_precision", None)
-        return "tf32" if modern == "tf32" or (modern is None and torch.backends.cuda.matmul.allow_tf32) else "fp32"
+        return "tf32" if products_use_tf32() else "fp32"
 
     def describe(self, report: Report) -> None:
         steps = report.steps

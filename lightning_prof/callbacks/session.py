@@ -63,7 +63,6 @@ class Session:
         self._device_wait = DeviceWait(self.device)
         self._timeline: DeviceTimeline | None = None
         self._epoch: int | None = None
-        self._warmup_steps = options.warmup_steps
         self._log_after_step = False
         self._logs = bool(trainer.loggers) and trainer.is_global_zero
         self._outer_recorder: Recorder | None = None
@@ -184,7 +183,7 @@ class Session:
         self._cut()
         self.in_step = True
         step = self.steps_done
-        if step < self._warmup_steps:
+        if step < self.options.warmup_steps:
             self.span.warmup = True
             self.recorder.expect_warmup()
         if step >= self.tools.step_bounds_due:

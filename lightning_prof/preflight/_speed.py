@@ -2,6 +2,7 @@
 
 import torch
 
+from lightning_prof.counting.flops import products_use_tf32
 from lightning_prof.preflight._ledger import Kernel
 from lightning_prof.preflight._setup import Setup
 from lightning_prof.preflight._trace import Trace
@@ -14,12 +15,6 @@ _LAUNCH_S = 10e-6  # the host's time to launch one operator, which bounds small 
 
 class NoSpeedError(Exception):
     """Says which figure the table lacks."""
-
-
-def _products_use_tf32() -> bool:
-    matmul = torch.backends.cuda.matmul
-    # The older switch raises once the newer one has been set.
-    return bool(matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32)
 
 
 def _peak(kernel: Kernel, gpu: Gpu, precision: str, tf32: bool) -> float:
@@ -40,7 +35,7 @@ def step_seconds(trace: Trace, setup: Setup, gpu: Gpu) -> tuple[float, float]:
     if gpu.bandwidth_bytes_per_s is None:
         raise NoSpeedError(f"the table has no peak or bandwidth for {gpu.name}")
     updates = 1 / setup.accumulate_grad_batches / (setup.devices if setup.strategy == "fsdp" else 1)
-    tf32 = _products_use_tf32()
+    tf32 = products_use_tf32()
     device_s = 0.0
     for kernel in trace.kernels:
         compute_s = kernel.flops / _peak(kernel, gpu, setup.precision, tf32) if kernel.flops else 0.0

@@ -16,7 +16,7 @@ BACKWARD = "gradient/backward"
 
 def work_seconds(rank: Rank) -> float:
     """A rank's time outside the two phases in which it can wait for the others."""
-    return steady_total(rank.phases) - seconds_in(rank.phases, "rank_wait") - seconds_in(rank.phases, BACKWARD)
+    return steady_total(rank.phases) - sum(seconds_in(rank.phases, path) for path in WAITING_FOR_RANKS)
 
 
 def waiting_seconds(report: Report) -> dict[int, float]:
