@@ -9,11 +9,11 @@ import time
 import numpy as np
 
 from lightning_prof._errors import Guard
-from lightning_prof.analysis.report import to_json
 from lightning_prof.callbacks.summary import summarize
 from lightning_prof.recording.ledger import Span
 from lightning_prof.recording.marks import Mark, this_thread
 from lightning_prof.recording.recorder import Recorder
+from lightning_prof.report.schema import to_json
 
 PARTS = [Mark(f"gradient/{name}", automatic=True) for name in ("data", "transfer", "forward", "backward", "optimizer")]
 DURATIONS = np.random.default_rng(0).lognormal(-4, 0.5, 1_000_000)

@@ -7,8 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from lightning_prof._report import Report
     from lightning_prof.analysis.comparison import compare
-    from lightning_prof.analysis.report import Report
     from lightning_prof.callbacks.call_graph import CallGraph
     from lightning_prof.callbacks.memory_audit import MemoryAudit
     from lightning_prof.callbacks.nvtx_window import NVTXWindow
@@ -42,7 +42,7 @@ _HOMES = {
     "NVTXWindow": "callbacks.nvtx_window",
     "PhaseBreakdown": "callbacks.phase_breakdown",
     "ProfilerSuite": "callbacks.suite",
-    "Report": "analysis.report",
+    "Report": "_report",
     "StepTimer": "callbacks.step_timer",
     "TraceCapture": "callbacks.trace_capture",
     "compare": "analysis.comparison",

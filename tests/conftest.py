@@ -11,7 +11,8 @@ import pytest
 import torch
 
 from lightning_prof.callbacks import output, session
-from lightning_prof.recording import device, device_timeline
+from lightning_prof.hardware import device
+from lightning_prof.recording import device_timeline
 from lightning_prof.recording.marks import this_thread
 from tests.simulated_cuda import SimulatedCuda
 from tests.toys import CLOCK
@@ -58,7 +59,7 @@ def clock(monkeypatch):
 def cuda(clock, monkeypatch):
     """The profiler sees a simulated GPU, while the tensors stay on the CPU."""
     simulated = SimulatedCuda()
-    monkeypatch.setattr(device, "torch", SimpleNamespace(cuda=simulated))
+    monkeypatch.setattr(device, "torch", SimpleNamespace(cuda=simulated, backends=torch.backends))
     monkeypatch.setattr(session, "open_device", lambda _: device.CudaDevice(torch.device("cuda", 0)))
     waiting = SimpleNamespace(monotonic=time.monotonic, sleep=lambda seconds: clock.spend(1000 * seconds))
     monkeypatch.setattr(device_timeline, "time", waiting)

@@ -35,7 +35,7 @@ def test_dagger_runs_from_an_install(source):
     (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     assert str(site) in run("new/bin/python", "-c", "import lightning_prof; print(lightning_prof.__file__)")
     assert (site / "lightning_prof/py.typed").exists()
-    assert list((site / "lightning_prof/preflight").glob("*.y*ml"))
+    assert list((site / "lightning_prof/hardware").glob("*.y*ml"))
     run("new/bin/lightning-prof", "dagger", "--dirpath=out", "--override", "trainer.max_epochs=1")
     assert (Report.load("out").status, Report.load("out").warnings) == ("finished", [])
     assert Path("out/report.html").exists()

@@ -7,7 +7,7 @@ import re
 import pytest
 
 import lightning_prof
-from lightning_prof.analysis import sections
+from lightning_prof.report import sections
 from tests.toys import ROOT, Toy, loader
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -1,1 +1,1 @@
-"""The Report and all that is computed from it. Private, and free of torch."""
+"""What is computed from a Report: findings, merged ranks and comparisons. Private, and free of torch."""

@@ -10,10 +10,11 @@ from typing import Any, Literal
 
 from lightning_prof._errors import InputError
 from lightning_prof._phases import outside_steps, top_of
+from lightning_prof.analysis.loading import find_report
 from lightning_prof.analysis.noise import Estimate, over_runs, paired_ratio, rate
-from lightning_prof.analysis.report import Report
-from lightning_prof.analysis.sections import Block
-from lightning_prof.analysis.shares import seconds_in, steady_total
+from lightning_prof.report.schema import Report
+from lightning_prof.report.sections import Block
+from lightning_prof.report.shares import seconds_in, steady_total
 
 Source = Report | str | os.PathLike[str]
 
@@ -127,7 +128,7 @@ def compare(
 def _load(sources: Source | Sequence[Source], side: str) -> list[Report]:
     reports = []
     for source in [sources] if isinstance(sources, Report | str | os.PathLike) else sources:
-        report = source if isinstance(source, Report) else Report.load(source)
+        report = source if isinstance(source, Report) else find_report(source).report
         if report.steps.timed <= 0 or not report.steps.mean_s or report.steps.mean_s < 1e-9:
             name = f"the {side} report" if isinstance(source, Report) else os.fspath(source)
             raise InputError(f"{name} has no step outside warm-up, so there is nothing to compare. Run more steps.")

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from lightning_prof._errors import InputError
 from lightning_prof._phases import STAGE_PHASE
 from lightning_prof._storage import Folder
-from lightning_prof.analysis.decode import MismatchError, decode
 from lightning_prof.analysis.merge import merge_ranks
-from lightning_prof.analysis.report import SCHEMA, Report, report_stem
+from lightning_prof.report.decode import MismatchError, decode
+from lightning_prof.report.schema import SCHEMA, Report, report_stem
 
 MAX_REPORT_BYTES = 32 * 2**20
 

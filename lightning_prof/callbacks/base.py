@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lightning_prof._errors import InputError
+from lightning_prof._report import Report
 from lightning_prof._switches import switch
-from lightning_prof.analysis.report import Report
 from lightning_prof.callbacks.handoff import Handoff
 from lightning_prof.callbacks.options import SharedOptions, check_count, check_flags, require
 from lightning_prof.callbacks.probe import session_of

@@ -6,16 +6,15 @@ from typing import Any, NamedTuple
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
-from lightning_prof.analysis.report import Report
-from lightning_prof.callbacks.batches import sample_counter
 from lightning_prof.callbacks.first_batch import FirstBatchTool
 from lightning_prof.callbacks.holdings import ByteCount
 from lightning_prof.callbacks.memory_census import Census
-from lightning_prof.callbacks.rehearsal import STEP_METHOD, copy_batch, rehearse, why_no_rehearsal
+from lightning_prof.callbacks.rehearsal import STEP_METHOD, rehearse, why_no_rehearsal
 from lightning_prof.callbacks.session import Session
-from lightning_prof.counting.copies import resized
-from lightning_prof.counting.loaders import full_batch_size
-from lightning_prof.counting.storages import LiveBytes
+from lightning_prof.report.schema import Report
+from lightning_prof.tensors.batches import find_sample_axis, full_batch_size
+from lightning_prof.tensors.copies import copy_batch
+from lightning_prof.tensors.storages import LiveBytes
 
 _USABLE_HEADROOM = 0.9  # the rest is left to fragmentation
 
@@ -52,7 +51,8 @@ class BatchFit(FirstBatchTool):
         self._lines: list[tuple[int, int, float]] = []  # a stretch, bytes at some point of it, and bytes a sample
 
     def use(self, batch: Any) -> None:
-        count_samples = sample_counter(batch, full_batch_size(self.session.probe.loaders()))
+        self._axis = find_sample_axis(batch, full_batch_size(self.session.probe.loaders()))
+        count_samples = self._axis.count_samples
         self._size = size = count_samples(batch)
         if not size or why_no_rehearsal(self.session):
             return
@@ -71,7 +71,7 @@ class BatchFit(FirstBatchTool):
         self._inference = max(stretch.peak for stretch in self._measure_inference(batch))
 
     def _resized(self, batch: Any, size: int) -> Any:
-        return apply_to_collection(copy_batch(batch), Tensor, resized, self._size, size, allow_frozen=True)
+        return apply_to_collection(copy_batch(batch), Tensor, self._axis.resized, self._size, size, allow_frozen=True)
 
     def _measure_inference(self, batch: Any) -> list[_Stretch]:
         own = STEP_METHOD[self.session.stage]

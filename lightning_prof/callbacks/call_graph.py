@@ -12,7 +12,6 @@ from typing import Any
 
 import lightning_prof
 from lightning_prof._phases import OWN_WORK
-from lightning_prof.analysis.sections import Capture, Cost
 from lightning_prof.callbacks.options import check_count
 from lightning_prof.callbacks.probe import is_a
 from lightning_prof.callbacks.session import Session
@@ -20,6 +19,7 @@ from lightning_prof.callbacks.tool import Tool
 from lightning_prof.callbacks.window import WindowCallback, WindowTool
 from lightning_prof.recording.recorder import Listener
 from lightning_prof.recording.tree import Node
+from lightning_prof.report.sections import Capture, Cost
 
 _MAX_TOP = 200
 _OUR_FILES = tuple(

@@ -3,8 +3,8 @@
 import traceback
 from typing import TYPE_CHECKING
 
-from lightning_prof.analysis.report import Status
-from lightning_prof.analysis.sections import Failure
+from lightning_prof.report.schema import Status
+from lightning_prof.report.sections import Failure
 
 if TYPE_CHECKING:
     from lightning_prof.callbacks.session import Session

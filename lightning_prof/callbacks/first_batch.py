@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from lightning_prof.callbacks.patches import Patches
-from lightning_prof.callbacks.rehearsal import STEP_METHOD, copy_batch
+from lightning_prof._patches import Patches
+from lightning_prof.callbacks.rehearsal import STEP_METHOD
 from lightning_prof.callbacks.session import Session
 from lightning_prof.callbacks.tool import NEVER, Tool
+from lightning_prof.tensors.copies import copy_batch
 
 
 class FirstBatchTool(Tool):

@@ -4,13 +4,15 @@ from typing import Any
 
 import torch
 
-from lightning_prof.analysis.report import Report
 from lightning_prof.callbacks.first_batch import FirstBatchTool
-from lightning_prof.callbacks.rehearsal import copy_batch, rehearse, why_no_rehearsal
+from lightning_prof.callbacks.rehearsal import rehearse, why_no_rehearsal
 from lightning_prof.callbacks.session import Session
 from lightning_prof.callbacks.tool import Tool
-from lightning_prof.counting.flops import FlopCount, products_use_tf32
-from lightning_prof.preflight.gpus import peak_flops as table_peak_flops
+from lightning_prof.hardware.device import products_use_tf32
+from lightning_prof.hardware.gpus import peak_flops as table_peak_flops
+from lightning_prof.report.schema import Report
+from lightning_prof.tensors.copies import copy_batch
+from lightning_prof.tensors.flops import FlopCount
 
 
 def _declared_flops(session: Session) -> float | None:

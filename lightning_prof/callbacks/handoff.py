@@ -7,8 +7,9 @@ import weakref
 from contextlib import suppress
 from typing import Any
 
+from lightning_prof._report import Report
 from lightning_prof._storage import Folder
-from lightning_prof.analysis.report import Report, to_json
+from lightning_prof.report.schema import to_json
 
 
 class Handoff:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from lightning_prof.callbacks.probe import is_a
-from lightning_prof.counting.storages import storages_of
+from lightning_prof.tensors.storages import storages_of
 
 _ITEMS_READ = 5000  # of a longer container, these stand for all
 _OBJECTS_AN_ATTRIBUTE = 30_000

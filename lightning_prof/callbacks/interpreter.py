@@ -4,9 +4,9 @@ import gc
 import sys
 from typing import TYPE_CHECKING, Any
 
-from lightning_prof.analysis.report import Report
-from lightning_prof.analysis.sections import Recompile
 from lightning_prof.callbacks.tool import NEVER, Tool
+from lightning_prof.report.schema import Report
+from lightning_prof.report.sections import Recompile
 
 if TYPE_CHECKING:
     from lightning_prof.callbacks.session import Session

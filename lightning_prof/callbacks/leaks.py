@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from lightning_prof._units import size
-from lightning_prof.analysis.sections import Holder, Memory
 from lightning_prof.callbacks.holdings import GRAPH_NODES_AN_ATTRIBUTE, Holding
+from lightning_prof.report.sections import Holder, Memory
 
 HOLDERS_SHOWN = 6
 

@@ -3,7 +3,6 @@
 import pickle
 from pathlib import Path
 
-from lightning_prof.analysis.report import Report
 from lightning_prof.callbacks.base import ProfilerCallback
 from lightning_prof.callbacks.batch_fit import BatchFit
 from lightning_prof.callbacks.failure import is_out_of_memory
@@ -12,7 +11,8 @@ from lightning_prof.callbacks.options import check_flags
 from lightning_prof.callbacks.phase_peaks import PhasePeaks
 from lightning_prof.callbacks.session import Session
 from lightning_prof.callbacks.tool import Tool
-from lightning_prof.recording.device import CudaDevice
+from lightning_prof.hardware.device import CudaDevice
+from lightning_prof.report.schema import Report
 
 _SNAPSHOT_ENTRIES = 100_000
 

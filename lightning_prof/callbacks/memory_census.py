@@ -6,8 +6,6 @@ from typing import Any
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from lightning_prof.analysis.report import Report
-from lightning_prof.analysis.sections import Holder
 from lightning_prof.callbacks.failure import is_out_of_memory
 from lightning_prof.callbacks.holdings import ByteCount, attribute_holdings
 from lightning_prof.callbacks.leaks import HOLDERS_SHOWN, Inventory, explain_growth
@@ -15,9 +13,11 @@ from lightning_prof.callbacks.memory_gauge import Gauge
 from lightning_prof.callbacks.probe import is_a
 from lightning_prof.callbacks.session import Session
 from lightning_prof.callbacks.tool import NEVER, Tool
-from lightning_prof.recording.host_memory import HostCounters
+from lightning_prof.hardware.host import HostCounters
 from lightning_prof.recording.recorder import Listener
 from lightning_prof.recording.tree import Node
+from lightning_prof.report.schema import Report
+from lightning_prof.report.sections import Holder
 
 _READ_EVERY_S = 0.25
 _READ_AT_MOST_EVERY_S = 0.05

@@ -3,10 +3,10 @@
 import time
 
 from lightning_prof.analysis.growth import steady_growth
-from lightning_prof.analysis.sections import Memory, MemorySample
-from lightning_prof.recording.device import CudaDevice, Device
-from lightning_prof.recording.host_memory import HostCounters, host_capacity, reset_host_peak, worker_bytes
+from lightning_prof.hardware.device import CudaDevice, Device
+from lightning_prof.hardware.host import HostCounters, host_capacity, reset_host_peak, worker_bytes
 from lightning_prof.recording.peaks import HIDES_THE_PEAK, History, RunningPeak
+from lightning_prof.report.sections import Memory, MemorySample
 
 
 class Gauge:

@@ -15,7 +15,7 @@ from lightning_prof.callbacks.session import Session
 from lightning_prof.callbacks.tool import Tool
 from lightning_prof.callbacks.torch_profiler import before_another_starts, other_profiler
 from lightning_prof.callbacks.window import AT_SET_UP, WindowCallback, WindowTool
-from lightning_prof.recording.device import CudaDevice
+from lightning_prof.hardware.device import CudaDevice
 from lightning_prof.recording.nvtx_ranges import CAPTURE_RANGE
 
 

@@ -9,10 +9,10 @@ from lightning.pytorch import Trainer
 from lightning_prof._errors import Guard
 from lightning_prof._storage import Folder
 from lightning_prof.analysis.merge import merge_ranks
-from lightning_prof.analysis.report import MAX_ARTIFACTS, Report, report_stem, to_json
-from lightning_prof.analysis.sections import Artifact
 from lightning_prof.callbacks.ranks import gather_reports
 from lightning_prof.render.console import print_report
+from lightning_prof.report.schema import MAX_ARTIFACTS, Report, report_stem, to_json
+from lightning_prof.report.sections import Artifact
 
 
 def default_dirpath(trainer: Trainer) -> str:

@@ -7,10 +7,10 @@ from typing import Any
 from torch import nn
 
 from lightning_prof._errors import InputError, did_you_mean
+from lightning_prof._patches import Patches
 from lightning_prof._phases import parent_of
 from lightning_prof.callbacks.base import ProfilerCallback
 from lightning_prof.callbacks.options import require
-from lightning_prof.callbacks.patches import Patches
 from lightning_prof.callbacks.session import Session
 from lightning_prof.callbacks.tool import Tool
 from lightning_prof.recording.marks import phase

@@ -6,17 +6,17 @@ from typing import Any
 import torch
 from torch._C._profiler import RecordScope
 
+from lightning_prof._patches import Patches
 from lightning_prof._phases import OWN_WORK, parent_of, top_of
-from lightning_prof.analysis.report import Report
 from lightning_prof.callbacks.memory_census import Census
 from lightning_prof.callbacks.memory_gauge import Gauge
-from lightning_prof.callbacks.patches import Patches
 from lightning_prof.callbacks.session import Session
 from lightning_prof.callbacks.tool import Tool
 from lightning_prof.callbacks.torch_profiler import before_another_starts, other_profiler
 from lightning_prof.recording.ledger import Span
 from lightning_prof.recording.recorder import Listener
 from lightning_prof.recording.tree import Node
+from lightning_prof.report.schema import Report
 
 _autograd: Any = torch._C._autograd
 _LONGEST_STRETCH_S = 10.0  # bounds the events that are kept, in a rollout or validation

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, cast
 
 from torch.compiler import is_dynamo_compiling
 
+from lightning_prof._patches import Decorator, Patches, between
 from lightning_prof._phases import STAGE_PHASE, TRANSFER_HOOKS, top_of
-from lightning_prof.callbacks.patches import Decorator, Patches, between
 from lightning_prof.callbacks.stand_in import Context, DelegatingStandIn, StandIn
 from lightning_prof.recording.marks import Mark, clean_name, phase
 from lightning_prof.recording.tree import Node

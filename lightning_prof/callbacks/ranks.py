@@ -11,7 +11,7 @@ from dataclasses import replace
 import torch.distributed as distributed
 
 from lightning_prof.analysis.loading import parse_report
-from lightning_prof.analysis.report import Report, to_json
+from lightning_prof.report.schema import Report, to_json
 
 WAIT_FOR_RANKS_S = 60.0
 

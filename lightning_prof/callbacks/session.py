@@ -8,12 +8,11 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
+import lightning_prof
 from lightning_prof._errors import Guard
 from lightning_prof._phases import OWN_WORK, STAGE_PHASE
 from lightning_prof.analysis.findings import find
 from lightning_prof.analysis.merge import summarize_rank
-from lightning_prof.analysis.report import Report, Status
-from lightning_prof.analysis.sections import Failure
 from lightning_prof.callbacks.failure import describe_failure, status_after
 from lightning_prof.callbacks.options import SharedOptions
 from lightning_prof.callbacks.output import Output
@@ -23,11 +22,13 @@ from lightning_prof.callbacks.standard_tools import standard_tools
 from lightning_prof.callbacks.summary import summarize
 from lightning_prof.callbacks.tool import Tool
 from lightning_prof.callbacks.toolbox import Toolbox
-from lightning_prof.recording.device import CudaDevice, open_device
+from lightning_prof.hardware.device import CudaDevice, open_device
 from lightning_prof.recording.device_timeline import DeviceTimeline, DeviceWait
 from lightning_prof.recording.ledger import Ledger, Span
 from lightning_prof.recording.marks import Mark, this_thread
 from lightning_prof.recording.recorder import Recorder
+from lightning_prof.report.schema import Report, Status
+from lightning_prof.report.sections import Failure
 
 clock: Callable[[], float] = time.perf_counter  # tests put a clock of their own here
 
@@ -148,8 +149,9 @@ class Session:
     def _deliver(self, status: Status, failure: Failure | None, together: bool) -> None:
         report = self._report = self.output.save_final(self.snapshot(status, failure), together)
         to_parent = self.trainer.local_rank == 0 and self.probe.runs_in_child_process()
+        public = lightning_prof.Report(**vars(report))
         for callback in self.callbacks:
-            callback._handoff.send(report, to_parent)
+            callback._handoff.send(public, to_parent)
         if self.trainer.is_global_zero:
             self.tools.tell("publish", report)
 

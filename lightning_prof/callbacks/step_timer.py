@@ -9,15 +9,14 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_prof.analysis.report import Report
 from lightning_prof.callbacks.base import ProfilerCallback
-from lightning_prof.callbacks.batches import count_samples, count_tokens, sample_counter
 from lightning_prof.callbacks.flops import FlopCounter, Utilization
 from lightning_prof.callbacks.options import check_flags, require
 from lightning_prof.callbacks.session import Session
 from lightning_prof.callbacks.tool import NEVER, Tool
-from lightning_prof.counting.loaders import full_batch_size
 from lightning_prof.recording.ledger import Work
+from lightning_prof.report.schema import Report
+from lightning_prof.tensors.batches import count_samples, count_tokens, find_sample_axis, full_batch_size
 
 _BATCHES_SEARCHED_FOR_TOKENS = 8
 
@@ -94,7 +93,7 @@ class _SampleCount(Tool):
     def _checked_count(self, batch: Any) -> int:
         loaders = self.session.probe.loaders()
         expected = full_batch_size(loaders)
-        self._count = sample_counter(batch, expected)
+        self._count = find_sample_axis(batch, expected).count_samples
         count = self._count(batch)
         if expected is None:
             self._most = math.inf

@@ -3,13 +3,13 @@
 from itertools import compress
 
 from lightning_prof._phases import OWN_WORK, WAITING_FOR_RANKS, parent_of, top_of
-from lightning_prof.analysis.report import Report
-from lightning_prof.analysis.sections import Block, Iterations, Phase, Place, SlowStep, Stalls, Steps, StepWork
 from lightning_prof.recording.ledger import Ledger, Span
 from lightning_prof.recording.recorder import Recorder
 from lightning_prof.recording.rows import plus
 from lightning_prof.recording.series import Series
 from lightning_prof.recording.tree import PhaseTree
+from lightning_prof.report.schema import Report
+from lightning_prof.report.sections import Block, Iterations, Phase, Place, SlowStep, Stalls, Steps, StepWork
 
 _SLOWEST_SHOWN = 10
 _NOTABLE_HOOK_SHARE = 0.001

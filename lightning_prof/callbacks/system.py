@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from lightning_prof.analysis.report import Report
-from lightning_prof.analysis.sections import Settings, System
 from lightning_prof.callbacks.tool import Tool
-from lightning_prof.recording.device import CudaDevice
+from lightning_prof.hardware.device import CudaDevice
+from lightning_prof.report.schema import Report
+from lightning_prof.report.sections import Settings, System
 
 _LOADER_SETTINGS = {"batch_size": int, "num_workers": int, "persistent_workers": bool, "pin_memory": bool}
 

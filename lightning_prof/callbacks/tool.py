@@ -3,8 +3,8 @@
 import math
 from typing import TYPE_CHECKING, Any
 
-from lightning_prof.analysis.report import Report
 from lightning_prof.recording.ledger import Span
+from lightning_prof.report.schema import Report
 
 if TYPE_CHECKING:
     from lightning_prof.callbacks.session import Session

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 import torch.autograd.profiler as autograd_profiler
 
-from lightning_prof.callbacks.patches import Patches, between
+from lightning_prof._patches import Patches, between
 from lightning_prof.callbacks.probe import Probe, is_a
 from lightning_prof.recording.recorder import Listener
 from lightning_prof.recording.tree import Node

@@ -11,16 +11,16 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity
 
-from lightning_prof.analysis.sections import Capture
+from lightning_prof._patches import Patches
 from lightning_prof.analysis.trace import Trace
 from lightning_prof.callbacks.options import check_flags, require
-from lightning_prof.callbacks.patches import Patches
 from lightning_prof.callbacks.session import Session
 from lightning_prof.callbacks.tool import Tool
 from lightning_prof.callbacks.torch_profiler import TraceRanges, before_another_starts, other_profiler
 from lightning_prof.callbacks.window import WindowCallback, WindowTool
 from lightning_prof.recording.ledger import Span
 from lightning_prof.render.flamegraph import collapsed, flamegraph_svg
+from lightning_prof.report.sections import Capture
 
 
 class TraceCapture(WindowCallback):

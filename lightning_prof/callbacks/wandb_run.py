@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from lightning_prof._switches import switch
-from lightning_prof.analysis.report import Report, report_stem
 from lightning_prof.callbacks.probe import is_a
 from lightning_prof.callbacks.tool import Tool
 from lightning_prof.render import wandb_content
+from lightning_prof.report.schema import Report, report_stem
 
 
 class WandbRun(Tool):

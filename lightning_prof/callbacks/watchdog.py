@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 
 import lightning_prof
 from lightning_prof._phases import OWN_WORK
-from lightning_prof.analysis.report import Report
-from lightning_prof.analysis.sections import Hang, Place
 from lightning_prof.callbacks.tool import Tool
 from lightning_prof.recording.distribution import Distribution
+from lightning_prof.report.schema import Report
+from lightning_prof.report.sections import Hang, Place
 
 if TYPE_CHECKING:
     from lightning_prof.callbacks.session import Session

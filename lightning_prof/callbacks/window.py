@@ -5,13 +5,13 @@ from pathlib import Path
 
 from lightning_prof._errors import InputError
 from lightning_prof._units import counted
-from lightning_prof.analysis.report import Report
-from lightning_prof.analysis.sections import Capture
 from lightning_prof.callbacks.base import ProfilerCallback
 from lightning_prof.callbacks.options import check_count, require
 from lightning_prof.callbacks.session import Session
 from lightning_prof.callbacks.tool import NEVER, Tool
 from lightning_prof.recording.ledger import Span
+from lightning_prof.report.schema import Report
+from lightning_prof.report.sections import Capture
 
 AT_SET_UP = TO_THE_END = -1
 _CAPTURES_IN_REPORT = 20

@@ -34,7 +34,7 @@ def _is_for_lightning_cli(config: dict[str, Any]) -> bool:
 def run(arguments: argparse.Namespace) -> int:
     from rich.console import Console
 
-    from lightning_prof.preflight.gpus import named_gpu
+    from lightning_prof.hardware.gpus import named_gpu
 
     config = load_config(arguments.config, arguments.override)
     if arguments.gpu is not None and arguments.gpu.strip().lower() != "cpu":

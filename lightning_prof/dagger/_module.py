@@ -26,6 +26,7 @@ from lightning_prof.dagger._progress import episode_bar
 from lightning_prof.dagger._protocols import Batch, EnvFactory, Oracle, Outcome, Policy
 from lightning_prof.dagger._randomness import FIRST_VALIDATION_SEED, Stream, generator, seed_global_generators
 from lightning_prof.dagger._ranks import from_all_ranks
+from lightning_prof.hardware.device import release_cached_memory
 
 _CPU = torch.device("cpu")
 
@@ -188,7 +189,7 @@ class DAgger(LightningModule):
                 history.metrics["dagger/beta"] = self._beta(history.iterations - 1)
             if self._empty_cuda_cache and self.device.type == "cuda":
                 with phase("empty_cache"):
-                    torch.cuda.empty_cache()
+                    release_cached_memory()
 
     def _share_out(
         self, tasks: list[Task], play: Callable[[list[Task], Tick], list[Result]], title: str, plays_each: int = 1

@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 
 from lightning_prof._errors import InputError
-from lightning_prof.counting.copies import CopyTensorsWith, resized
 from lightning_prof.preflight._shapes import CPU, Shapes
+from lightning_prof.tensors.batches import SampleAxis
+from lightning_prof.tensors.copies import CopyTensorsWith
 
 
 def _blank_like(tensor: Tensor, shapes: Shapes, dtype: torch.dtype | None = None) -> Tensor:
@@ -136,7 +137,8 @@ def copy_batch(batch: Any, shapes: Shapes, given_size: int, size: int, dimension
     """A copy with `size` samples, made by repeating the `given_size` that the batch has."""
 
     def copied(tensor: Tensor) -> Tensor:
-        return resized(_copied(tensor, shapes), given_size, size, dimension).requires_grad_(tensor.requires_grad)
+        axis = SampleAxis(dimension=dimension)
+        return axis.resized(_copied(tensor, shapes), given_size, size).requires_grad_(tensor.requires_grad)
 
     with CopyTensorsWith(copied):
         return _copy_or_share(batch, {})

@@ -9,9 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lightning_prof.counting.flops import FlopTally
-from lightning_prof.counting.storages import StorageTally, storages_of, tensors_in
 from lightning_prof.preflight._operators import Traits, traits
+from lightning_prof.tensors.flops import FlopTally
+from lightning_prof.tensors.storages import StorageTally, storages_of, tensors_in
 
 aten = torch.ops.aten
 

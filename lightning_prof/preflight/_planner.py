@@ -9,6 +9,7 @@ import numpy as np
 from torch import nn
 
 from lightning_prof._errors import InputError
+from lightning_prof.hardware.gpus import Gpu
 from lightning_prof.preflight._blame import without_advice
 from lightning_prof.preflight._copies import copy_batch
 from lightning_prof.preflight._depth import DEPTHS, deepest_stacks, extrapolated
@@ -16,7 +17,6 @@ from lightning_prof.preflight._memory import Footprint, footprint
 from lightning_prof.preflight._setup import MAX_BATCH_SIZE, Lora, Setup
 from lightning_prof.preflight._shapes import Shapes
 from lightning_prof.preflight._trace import Trace, trace
-from lightning_prof.preflight.gpus import Gpu
 from lightning_prof.preflight.result import Remedy
 
 _MAX_SEARCH_TRACES = 6

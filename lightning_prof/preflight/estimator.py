@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from lightning_prof._errors import InputError
+from lightning_prof.hardware.gpus import Gpu, all_gpus, find_gpu, named_gpu
 from lightning_prof.preflight import _caveats
 from lightning_prof.preflight._copies import batch_tensors, tokens_per_sample
 from lightning_prof.preflight._hf_config import read_hf_config
@@ -17,7 +18,6 @@ from lightning_prof.preflight._planner import Planner, Subject
 from lightning_prof.preflight._setup import Setup, checked_precision, checked_strategy, whole_number
 from lightning_prof.preflight._speed import NoSpeedError, step_seconds
 from lightning_prof.preflight._trace import lightning_of
-from lightning_prof.preflight.gpus import Gpu, all_gpus, find_gpu, named_gpu
 from lightning_prof.preflight.result import Estimate, GpuFit, Memory, Range
 
 __all__ = ["estimate"]

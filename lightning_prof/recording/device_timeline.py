@@ -4,7 +4,7 @@ import time
 from collections import deque
 from typing import Any
 
-from lightning_prof.recording.device import CudaDevice, Device
+from lightning_prof.hardware.device import CudaDevice, Device
 from lightning_prof.recording.ledger import Ledger, Span
 from lightning_prof.recording.recorder import Listener, Recorder
 from lightning_prof.recording.tree import Node

@@ -6,9 +6,9 @@ from rich.text import Text
 
 from lightning_prof._units import duration, printable, size
 from lightning_prof.analysis.comparison import Change, Comparison
-from lightning_prof.analysis.sections import Phase
 from lightning_prof.render.lines import heading, row, wrapped
 from lightning_prof.render.phase_rows import PhaseRow, phase_rows
+from lightning_prof.report.sections import Phase
 
 _COLUMNS = (10, 10, 10, 20)
 _MAX_ROWS = 24

@@ -6,14 +6,14 @@ import rich
 from rich.text import Text
 
 from lightning_prof._units import amount, counted, duration, printable
-from lightning_prof.analysis.report import Report
-from lightning_prof.analysis.shares import timeline_seconds
 from lightning_prof.render import wording
 from lightning_prof.render.console_captures import function_lines, operator_lines
 from lightning_prof.render.console_ranks import rank_lines
 from lightning_prof.render.lines import WIDTH, heading, label, listed, row, show, wrapped
 from lightning_prof.render.memory_facts import memory_facts
 from lightning_prof.render.phase_rows import phase_rows
+from lightning_prof.report.schema import Report
+from lightning_prof.report.shares import timeline_seconds
 
 _MAX_PHASE_ROWS = 24
 _PHASE_COLUMNS = (10, 11, 11, 10, 8)

@@ -3,10 +3,10 @@
 from rich.text import Text
 
 from lightning_prof._units import amount, duration
-from lightning_prof.analysis.report import Report
 from lightning_prof.render.lines import row
 from lightning_prof.render.tables import latest_call_graph, latest_trace, own_time_column
 from lightning_prof.render.wording import window_name
+from lightning_prof.report.schema import Report
 
 _PHASES_SHOWN = 4
 _OPERATORS_SHOWN = 3

@@ -3,9 +3,9 @@
 from rich.text import Text
 
 from lightning_prof._units import counted, duration, size
-from lightning_prof.analysis.report import Report
 from lightning_prof.render.lines import row
 from lightning_prof.render.tables import rank_table
+from lightning_prof.report.schema import Report
 
 _COLUMNS = (10, 10, 9, 10, 10)
 _SLOWEST_SHOWN = 4

@@ -14,10 +14,10 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from lightning_prof._phases import parent_of, top_of
 from lightning_prof._units import duration, printable, size
-from lightning_prof.analysis.report import Report
-from lightning_prof.analysis.shares import timeline_seconds
 from lightning_prof.render.memory_facts import memory_parts
 from lightning_prof.render.phase_rows import phase_rows
+from lightning_prof.report.schema import Report
+from lightning_prof.report.shares import timeline_seconds
 
 COLOURS = {
     "rollout": "#d9730d",

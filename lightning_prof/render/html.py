@@ -8,13 +8,13 @@ from urllib.parse import quote
 
 from lightning_prof._phases import leaf_of
 from lightning_prof._units import amount, counted, duration, printable, size, step_name
-from lightning_prof.analysis.report import Report
-from lightning_prof.analysis.sections import Cost
 from lightning_prof.render import wording
 from lightning_prof.render.figures import colour_of, render_figures
 from lightning_prof.render.memory_facts import memory_facts
 from lightning_prof.render.phase_rows import phase_rows
 from lightning_prof.render.tables import latest_call_graph, latest_trace, own_time_column, phase_table, rank_table
+from lightning_prof.report.schema import Report
+from lightning_prof.report.sections import Cost
 
 _MAX_TEXT = 600
 _MAX_ROWS = 64

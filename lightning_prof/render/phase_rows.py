@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from lightning_prof._phases import TOP_LEVEL, leaf_of, parent_of, top_of
-from lightning_prof.analysis.sections import Phase
+from lightning_prof.report.sections import Phase
 
 _STEP_ORDER = ("data", "transfer", "forward", "backward", "clip", "optimizer", "zero_grad", "scheduler")
 _ALWAYS_SHOWN = {f"gradient/{name}" for name in ("data", "forward", "backward", "optimizer")}

@@ -3,11 +3,11 @@
 from typing import Any, NamedTuple
 
 from lightning_prof.analysis.findings.ranks import waiting_seconds
-from lightning_prof.analysis.report import Report
-from lightning_prof.analysis.sections import Capture
-from lightning_prof.analysis.shares import steady_total, timeline_seconds
 from lightning_prof.render.memory_facts import memory_parts
 from lightning_prof.render.phase_rows import phase_rows
+from lightning_prof.report.schema import Report
+from lightning_prof.report.sections import Capture
+from lightning_prof.report.shares import steady_total, timeline_seconds
 
 
 class Table(NamedTuple):

@@ -4,9 +4,9 @@ import io
 from typing import Any
 
 from lightning_prof._phases import TOP_LEVEL
-from lightning_prof.analysis.report import Report
-from lightning_prof.analysis.shares import timeline_seconds
 from lightning_prof.render import tables, wording
+from lightning_prof.report.schema import Report
+from lightning_prof.report.shares import timeline_seconds
 
 
 def key_prefix(report: Report) -> str:

@@ -1,8 +1,8 @@
 """Phrases that the console and the HTML page share."""
 
 from lightning_prof._units import amount, counted, duration, flops, size, step_name
-from lightning_prof.analysis.report import Report
-from lightning_prof.analysis.sections import Capture, Finding, System
+from lightning_prof.report.schema import Report
+from lightning_prof.report.sections import Capture, Finding, System
 
 
 def outcome(report: Report) -> str:

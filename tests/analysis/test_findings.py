@@ -20,9 +20,9 @@ from lightning_prof.analysis.findings.pauses import period_of
 from lightning_prof.analysis.findings.ranks import waiting_seconds
 from lightning_prof.analysis.loading import parse_report
 from lightning_prof.analysis.merge import merge_ranks
-from lightning_prof.analysis.report import to_json
-from lightning_prof.analysis.sections import StepWork
 from lightning_prof.callbacks import session
+from lightning_prof.report.schema import to_json
+from lightning_prof.report.sections import StepWork
 from tests.callbacks.test_loops import Compilable
 from tests.toys import CLOCK, Rows, Toy, loader, profile, spend
 

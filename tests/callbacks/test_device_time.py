@@ -6,7 +6,7 @@ from lightning.pytorch.loggers import CSVLogger
 
 from lightning_prof import ProfilerSuite, phase
 from lightning_prof.callbacks import session
-from lightning_prof.recording import device
+from lightning_prof.hardware import device
 from tests.callbacks.test_options import logged_rows
 from tests.toys import MS, Toy, loader, ms, one_warning, profile
 

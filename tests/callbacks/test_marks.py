@@ -9,8 +9,8 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_prof import PhaseBreakdown, ProfilerSuite, phase, range_pop, range_push
-from lightning_prof.analysis.report import to_json
 from lightning_prof.recording.tree import MAX_PHASES
+from lightning_prof.report.schema import to_json
 from tests.toys import STEP_MS, Toy, ms, one_warning, own_ms, profile, profiler_warnings, spend, toy_ms
 
 pytestmark = pytest.mark.usefixtures("clock")

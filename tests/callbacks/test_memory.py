@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 from lightning_prof import MemoryAudit, Report, TraceCapture, phase
 from lightning_prof.callbacks import memory_gauge
 from lightning_prof.callbacks.holdings import ByteCount
-from lightning_prof.recording.host_memory import host_capacity
+from lightning_prof.hardware.host import host_capacity
 from tests.toys import Rows, Toy, loader, profile, trainer
 
 pytestmark = pytest.mark.usefixtures("clock")

@@ -11,7 +11,7 @@ import torch
 from lightning.pytorch.loggers import CSVLogger
 
 from lightning_prof import PhaseBreakdown, ProfilerSuite, Report, StepTimer, phase
-from lightning_prof.callbacks.batches import count_samples, count_tokens
+from lightning_prof.tensors.batches import count_samples, count_tokens
 from tests.toys import STEP_MS, Toy, loader, ms, one_warning, own_ms, profile, spend, toy_ms, trainer, weights
 
 pytestmark = pytest.mark.usefixtures("clock")

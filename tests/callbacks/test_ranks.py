@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from lightning_prof import Report
-from lightning_prof.analysis.report import to_json
 from lightning_prof.cli.main import main
+from lightning_prof.report.schema import to_json
 from tests.toys import assert_sound, profile, run_script
 
 SCRIPT = """

@@ -6,8 +6,8 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.nn import functional as F
 
-from lightning_prof.counting.flops import FlopCount
-from lightning_prof.counting.storages import LiveBytes
+from lightning_prof.tensors.flops import FlopCount
+from lightning_prof.tensors.storages import LiveBytes
 
 
 @pytest.fixture(params=[nullcontext, FakeTensorMode], ids=["real", "fake"])

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from lightning_prof._errors import InputError
-from lightning_prof.preflight.gpus import all_gpus, find_gpu, named_gpu, peak_flops
+from lightning_prof.hardware.gpus import all_gpus, find_gpu, named_gpu, peak_flops
 
 
 @pytest.mark.parametrize(
@@ -60,5 +60,5 @@ def test_an_unknown_name_gets_the_nearest():
 
 
 def test_the_table_loads_without_torch():
-    code = "import sys, lightning_prof.preflight.gpus as g; g.all_gpus(); sys.exit('torch' in sys.modules)"
+    code = "import sys, lightning_prof.hardware.gpus as g; g.all_gpus(); sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

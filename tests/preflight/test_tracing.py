@@ -17,8 +17,8 @@ from torch import nn
 from torch.nn import functional as F
 
 from lightning_prof._errors import InputError
-from lightning_prof.counting.storages import LiveBytes
 from lightning_prof.preflight.estimator import estimate
+from lightning_prof.tensors.storages import LiveBytes
 from tests.preflight.modules import WEIGHT_BYTES, WIDTH, Stepper, rows
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable
 
 from lightning_prof.analysis.findings import memory, pauses, phases, ranks
-from lightning_prof.analysis.report import Report
-from lightning_prof.analysis.sections import Finding
+from lightning_prof.report.schema import Report
+from lightning_prof.report.sections import Finding
 
 RULES: tuple[Callable[[Report], Iterable[Finding]], ...] = (
     memory.memory_pressure,

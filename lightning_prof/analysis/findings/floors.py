@@ -1,8 +1,8 @@
 """When a cost is worth a finding."""
 
 from lightning_prof._units import duration
-from lightning_prof.analysis.report import Report
-from lightning_prof.analysis.shares import steady_total, timeline_seconds
+from lightning_prof.report.schema import Report
+from lightning_prof.report.shares import steady_total, timeline_seconds
 
 LEAST_SHARE = 0.10  # of the run's steady time
 LEAST_SECONDS = 0.5

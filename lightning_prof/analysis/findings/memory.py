@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from lightning_prof._units import amount, counted, size, step_name
 from lightning_prof.analysis.findings.floors import LEAST_HEADROOM, LEAST_LEAK_BYTES, NEAR_LIMIT_STEPS
-from lightning_prof.analysis.report import Report
-from lightning_prof.analysis.sections import Finding, Holder, Memory
+from lightning_prof.report.schema import Report
+from lightning_prof.report.sections import Finding, Holder, Memory
 
 _ADVICE = {
     "activations": "Lower the batch size and accumulate gradients, or use activation checkpointing or mixed precision.",

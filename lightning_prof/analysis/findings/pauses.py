@@ -8,8 +8,8 @@ from itertools import pairwise
 from lightning_prof._units import counted, duration, step_name
 from lightning_prof.analysis.findings.floors import cost, matters
 from lightning_prof.analysis.findings.stalled import stalls_over_ranks
-from lightning_prof.analysis.report import Report
-from lightning_prof.analysis.sections import Finding, SlowStep
+from lightning_prof.report.schema import Report
+from lightning_prof.report.sections import Finding, SlowStep
 
 _STEPS_NAMED = 5
 

@@ -8,9 +8,9 @@ from lightning_prof._phases import OWN_WORK, STAGE_PHASE, TRANSFER_HOOKS, leaf_o
 from lightning_prof._units import counted, duration
 from lightning_prof.analysis.findings.floors import cost, matters
 from lightning_prof.analysis.findings.stalled import stalls_by_phase
-from lightning_prof.analysis.report import Report
-from lightning_prof.analysis.sections import Finding, Phase
-from lightning_prof.analysis.shares import own_seconds, seconds_in
+from lightning_prof.report.schema import Report
+from lightning_prof.report.sections import Finding, Phase
+from lightning_prof.report.shares import own_seconds, seconds_in
 
 # The first pattern that a rollout phase's path matches says which part it is.
 _ROLLOUT_PARTS = {

@@ -7,9 +7,9 @@ from lightning_prof._phases import WAITING_FOR_RANKS
 from lightning_prof._units import duration
 from lightning_prof.analysis.findings.floors import cost, matters
 from lightning_prof.analysis.findings.stalled import stalls_over_ranks
-from lightning_prof.analysis.report import Report
-from lightning_prof.analysis.sections import Finding, Rank
-from lightning_prof.analysis.shares import own_seconds, seconds_in, steady_total
+from lightning_prof.report.schema import Report
+from lightning_prof.report.sections import Finding, Rank
+from lightning_prof.report.shares import own_seconds, seconds_in, steady_total
 
 BACKWARD = "gradient/backward"
 

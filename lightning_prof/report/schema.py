@@ -2,11 +2,10 @@
 
 import dataclasses
 import json
-import os
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from lightning_prof.analysis.sections import (
+from lightning_prof.report.sections import (
     Artifact,
     Block,
     Capture,
@@ -32,13 +31,7 @@ Status = Literal["running", "finished", "interrupted", "failed"]
 
 @dataclass(repr=False)
 class Report:
-    """What one `fit`, `validate`, `test` or `predict` call measured. Attributes mirror the keys of report.json.
-
-    Example::
-
-        report = Report.load("lightning_logs/version_0/profile")
-        print(report.steps.p50_s, report.phases["gradient/forward"].total_s)
-    """
+    """The keys of report.json. Findings and renderers take this; users get its subclass, `lightning_prof.Report`."""
 
     schema: int = SCHEMA
     status: Status = "finished"
@@ -69,25 +62,9 @@ class Report:
     recent_work: list[StepWork] = field(default_factory=list)
     imbalance_s: float | None = None
 
-    @classmethod
-    def load(cls, path: "str | os.PathLike[str]") -> "Report":
-        """Read a report file, or the report in a folder. A folder of unmerged rank reports is merged.
-
-        Raises:
-            ValueError: If there is no readable report at `path`. The message says why.
-        """
-        from lightning_prof.analysis.loading import find_report
-
-        return find_report(path).report
-
     def to_dict(self) -> dict[str, Any]:
         """The content of report.json."""
         return dataclasses.asdict(self)
-
-    def _repr_html_(self) -> str:
-        from lightning_prof.render.html import html_fragment
-
-        return html_fragment(self)
 
     def __repr__(self) -> str:
         return f"<Report of {self.stage}: {self.status}, {self.steps.count} steps in {self.wall_s:.3g} s>"

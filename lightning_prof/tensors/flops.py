@@ -120,9 +120,3 @@ class FlopCount(TorchDispatchMode, FlopTally):
         result = func(*args, **kwargs)
         self.count(func, args, kwargs, result)
         return result
-
-
-def products_use_tf32() -> bool:
-    matmul = torch.backends.cuda.matmul
-    # The older switch raises once the newer one has been set.
-    return bool(matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32)

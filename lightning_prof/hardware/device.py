@@ -95,3 +95,21 @@ class CudaDevice(Device):
 
 def open_device(device: torch.device) -> Device:
     return CudaDevice(device) if device.type == "cuda" else Device(device)
+
+
+def products_use_tf32() -> bool:
+    matmul = torch.backends.cuda.matmul
+    # The older switch raises once the newer one has been set.
+    return bool(matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32)
+
+
+def cuda_device_count() -> int:
+    return torch.cuda.device_count()
+
+
+def current_gpu() -> CudaDevice | None:
+    return CudaDevice(torch.device("cuda", torch.cuda.current_device())) if torch.cuda.is_available() else None
+
+
+def release_cached_memory() -> None:
+    torch.cuda.empty_cache()

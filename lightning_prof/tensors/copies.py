@@ -1,9 +1,9 @@
 """Deep copies that choose what becomes of each tensor."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -19,12 +19,11 @@ class CopyTensorsWith(TorchFunctionMode):
         return self.function(args[0]) if func is Tensor.__deepcopy__ else func(*args, **(kwargs or {}))
 
 
-def resized(tensor: Tensor, size: int, new_size: int, dimension: int = 0) -> Tensor:
-    """A tensor of `size` samples, cut or repeated to `new_size`. Any other tensor comes back as it is.
+def detached_copy(tensor: Tensor) -> Tensor:
+    """Unlike `deepcopy`, this takes a tensor that holds a graph."""
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
-    The samples are along `dimension` or, as labels beside a time-first input have them, along the first.
-    """
-    along = next((one for one in (dimension, 0) if tensor.shape[one : one + 1] == (size,)), None)
-    if new_size == size or along is None:
-        return tensor
-    return tensor.index_select(along, torch.arange(new_size, device=tensor.device) % size)
+
+def copy_batch(batch: Any, copy_tensor: Callable[[Tensor], Tensor] = detached_copy) -> Any:
+    with CopyTensorsWith(copy_tensor):
+        return copy.deepcopy(batch)

@@ -1,7 +1,7 @@
 """Sums over a report's phases."""
 
 from lightning_prof._phases import parent_of
-from lightning_prof.analysis.sections import Phase
+from lightning_prof.report.sections import Phase
 
 
 def timeline_seconds(phases: dict[str, Phase]) -> float:

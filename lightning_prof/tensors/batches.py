@@ -1,9 +1,12 @@
-"""Reads the number of samples and tokens off a batch, from shapes alone, so that no device is waited for."""
+"""Finds a batch's samples and tokens, from shapes alone so that no device is waited for, and resizes it."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from operator import length_hint
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
@@ -57,10 +60,36 @@ def _own_length(batch: Any) -> int:
     return len(batch) if isinstance(batch, list | tuple) else 0
 
 
-def sample_counter(batch: Any, loader_size: int | None) -> Callable[[Any], int]:
-    """The way of counting that finds the loader's batch size in `batch`; the usual one if none does."""
-    ways = (count_samples, _first_list_length, _second_dimension, _own_length)
-    return next((way for way in ways if way(batch) == loader_size), count_samples)
+class SampleAxis(NamedTuple):
+    """Where the samples of a loader's batches are: how to count them, and along which dimension tensors hold them."""
+
+    count_samples: Callable[[Any], int] = count_samples
+    dimension: int = 0
+
+    def resized(self, tensor: Tensor, size: int, new_size: int) -> Tensor:
+        """A tensor of `size` samples, cut or repeated to `new_size`. Any other tensor comes back as it is."""
+        # Labels beside a time-first input still have their samples first.
+        along = next((one for one in (self.dimension, 0) if tensor.shape[one : one + 1] == (size,)), None)
+        if new_size == size or along is None:
+            return tensor
+        return tensor.index_select(along, torch.arange(new_size, device=tensor.device) % size)
+
+
+_AXES = (SampleAxis(), SampleAxis(_first_list_length), SampleAxis(_second_dimension, 1), SampleAxis(_own_length))
+
+
+def find_sample_axis(batch: Any, loader_size: int | None) -> SampleAxis:
+    """The axis along which `batch` has the loader's batch size; the usual one if there is none."""
+    return next((axis for axis in _AXES if axis.count_samples(batch) == loader_size), _AXES[0])
+
+
+def full_batch_size(loaders: Sequence[Any]) -> int | None:
+    """How many samples the first batch must hold, where a single loader with several batches says so."""
+    with suppress(NotImplementedError):  # how some loaders say that they have no length
+        if len(loaders) != 1 or length_hint(loaders[0]) == 1:
+            return None
+    sizes = (getattr(owner, "batch_size", None) for owner in (loaders[0], getattr(loaders[0], "batch_sampler", None)))
+    return next((size for size in sizes if isinstance(size, int)), None)
 
 
 def _is_list_of_samples(part: Any) -> bool:

@@ -32,7 +32,7 @@ class Gpu:
 @cache
 def all_gpus() -> tuple[Gpu, ...]:
     """Smallest first, and of equal sizes the slowest first."""
-    table = yaml.safe_load(files("lightning_prof.preflight").joinpath("gpus.yaml").read_text(encoding="utf-8"))
+    table = yaml.safe_load(files("lightning_prof.hardware").joinpath("gpus.yaml").read_text(encoding="utf-8"))
     gpus = [
         Gpu(
             name=name,

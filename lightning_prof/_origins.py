@@ -1,0 +1,53 @@
+"""Whose code a file is and whose class an object is, told without importing any library."""
+
+import os
+import re
+import sys
+import sysconfig
+from collections.abc import Sequence
+
+PROFILER = "lightning_prof"
+PYTHON = "python"
+LIGHTNING = ("lightning", "lightning_fabric", "lightning_utilities", "pytorch_lightning")
+# A line of these is never a cause: the code that called it is.
+FOUNDATIONS = (PROFILER, PYTHON, *LIGHTNING, "numpy", "pandas", "torch", "torchmetrics")
+
+_OUR_FOLDER = os.path.join(os.path.dirname(__file__), "")
+_PROFILED_PARTS = tuple(_OUR_FOLDER + name + os.sep for name in ("dagger", "workloads"))
+_STANDARD_LIBRARY = (os.path.join(sysconfig.get_path("stdlib"), ""), "<frozen", "<string>")
+_INSTALLED = re.compile(r".*(?:site|dist)-packages[/\\]([^/\\.]+)")
+
+
+def library_of(file: str) -> str | None:
+    """The library that `file` belongs to, by its import name; None for the user's own code."""
+    if file.startswith(_OUR_FOLDER):
+        return f"{PROFILER}.workloads" if file.startswith(_PROFILED_PARTS) else PROFILER
+    if installed := _INSTALLED.match(file):
+        return installed[1]
+    return PYTHON if file.startswith(_STANDARD_LIBRARY) else None
+
+
+def users_frame(files: Sequence[str], home: tuple[str, ...] = ()) -> int | None:
+    """The index of the frame to blame, in a stack whose `files` are given innermost first.
+
+    It is the innermost frame of the user's own code, which includes the paths in `home`. A stack with none gives its
+    innermost frame of a library that is not one of the `FOUNDATIONS`.
+    """
+    libraries = [None if file.startswith(home) else library_of(file) for file in files]
+    if None in libraries:
+        return libraries.index(None)
+    return next((index for index, library in enumerate(libraries) if library not in FOUNDATIONS), None)
+
+
+def home_of(instance: object) -> tuple[str, ...]:
+    """The folder of the package that defines its class: the user's code, even where it is installed."""
+    module = sys.modules.get(type(instance).__module__)
+    file = getattr(module, "__file__", None)
+    if file is None or library_of(file) in FOUNDATIONS:
+        return ()
+    return (os.path.join(os.path.dirname(file), "") if getattr(module, "__package__", None) else file,)
+
+
+def is_a(instance: object, class_name: str) -> bool:
+    """`isinstance` by name, which holds in both of Lightning's namespaces."""
+    return any(kind.__name__ == class_name for kind in type(instance).__mro__)

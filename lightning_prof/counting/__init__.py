@@ -1,1 +1,0 @@
-"""Counts of FLOPs and of live tensor bytes, for real or fake tensors."""

@@ -1,0 +1,1 @@
+"""Counting and copying tensors and modules, for the collectors and the estimator alike."""
