@@ -19,7 +19,7 @@ import lightning.pytorch as pl
 import torch
 
 from lightning_prof import ProfilerSuite, compare
-from lightning_prof.callbacks.output import Output
+from lightning_prof.engine.output import Output
 
 
 class Model(pl.LightningModule):

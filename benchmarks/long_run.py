@@ -9,7 +9,7 @@ import time
 import numpy as np
 
 from lightning_prof._errors import Guard
-from lightning_prof.callbacks.summary import summarize
+from lightning_prof.collectors.times import summarize
 from lightning_prof.recording.ledger import Span
 from lightning_prof.recording.marks import Mark, this_thread
 from lightning_prof.recording.recorder import Recorder

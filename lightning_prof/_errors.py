@@ -2,9 +2,13 @@
 
 import difflib
 import logging
+import traceback
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
+
+# The CPU and MPS allocators, cuBLAS and cuDNN raise a plain RuntimeError.
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "_alloc_failed")
 
 
 class InputError(ValueError):
@@ -19,6 +23,17 @@ def did_you_mean(given: str, known: Iterable[str]) -> str:
     """A sentence, with a leading space, that offers the nearest known names; empty when none is near."""
     nearest = difflib.get_close_matches(given, list(known), n=3)
     return f" Did you mean {' or '.join(map(repr, nearest))}?" if nearest else ""
+
+
+def message_of(error: BaseException) -> str:
+    # Unlike `str`, this survives an exception whose own `__str__` raises.
+    return traceback.format_exception_only(error)[-1].partition(": ")[2].strip()
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    if isinstance(error, RuntimeError):
+        return type(error).__name__ == "OutOfMemoryError" or any(s in message_of(error).lower() for s in _OUT_OF_MEMORY)
+    return isinstance(error, MemoryError)
 
 
 class Guard:
@@ -42,12 +57,9 @@ class Guard:
         try:
             function(*args)
         except Exception as error:  # noqa: BLE001
-            self.warn_of_fault(job, error)
+            self.warn(job, f"{job} failed, and training goes on without it. {type(error).__name__}: {error}")
             return False
         return True
-
-    def warn_of_fault(self, job: str, error: Exception) -> None:
-        self.warn(job, f"{job} failed, and training goes on without it. {type(error).__name__}: {error}")
 
 
 class SilentGuard(Guard):

@@ -14,8 +14,10 @@ FOUNDATIONS = (PROFILER, PYTHON, *LIGHTNING, "numpy", "pandas", "torch", "torchm
 
 _OUR_FOLDER = os.path.join(os.path.dirname(__file__), "")
 _PROFILED_PARTS = tuple(_OUR_FOLDER + name + os.sep for name in ("dagger", "workloads"))
-_STANDARD_LIBRARY = (os.path.join(sysconfig.get_path("stdlib"), ""), "<frozen", "<string>")
+_STANDARD_LIBRARY = (os.path.join(sysconfig.get_path("stdlib"), ""), "<frozen")
 _INSTALLED = re.compile(r".*(?:site|dist)-packages[/\\]([^/\\.]+)")
+# Lightning is often run from a checkout or a folder on the path.
+_LIGHTNING = re.compile(r"[/\\](lightning[/\\](pytorch|fabric)|pytorch_lightning|lightning_fabric)[/\\]")
 
 
 def library_of(file: str) -> str | None:
@@ -24,6 +26,8 @@ def library_of(file: str) -> str | None:
         return f"{PROFILER}.workloads" if file.startswith(_PROFILED_PARTS) else PROFILER
     if installed := _INSTALLED.match(file):
         return installed[1]
+    if _LIGHTNING.search(file):
+        return "lightning"
     return PYTHON if file.startswith(_STANDARD_LIBRARY) else None
 
 

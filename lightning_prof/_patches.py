@@ -9,7 +9,7 @@ Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 _ABSENT = object()
 
 
-class _StandIn:
+class _Wrapper:
     """Wraps a callable that is not a method. A copy or pickle of its owner gets the original."""
 
     def __init__(self, original: Callable[..., Any], wrapped: Callable[..., Any]) -> None:
@@ -33,7 +33,7 @@ def _itself(value: object) -> object:
 
 
 def unwrapped(value: Any) -> Any:
-    return value.__wrapped__ if isinstance(value, _StandIn) else value
+    return value.__wrapped__ if isinstance(value, _Wrapper) else value
 
 
 class Patches:
@@ -52,7 +52,7 @@ class Patches:
             function.__name__ = name
             replacement = MethodType(function, owner)
         else:
-            replacement = _StandIn(original, decorate(original))
+            replacement = _Wrapper(original, decorate(original))
         attributes = vars(owner)
         self._made.append((attributes, name, attributes.get(name, _ABSENT), replacement))
         attributes[name] = replacement

@@ -10,7 +10,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run side by side, one
 import pytest
 import torch
 
-from lightning_prof.callbacks import output, session
+from lightning_prof.engine import output
+from lightning_prof.engine import run as engine
 from lightning_prof.hardware import device
 from lightning_prof.recording import device_timeline
 from lightning_prof.recording.marks import this_thread
@@ -51,7 +52,7 @@ def _draws_figures_only_where_asked(request, monkeypatch):
 def clock(monkeypatch):
     """The profiler reads a clock that moves only when a toy spends time."""
     CLOCK.now = 0.0
-    monkeypatch.setattr(session, "clock", CLOCK)
+    monkeypatch.setattr(engine, "clock", CLOCK)
     return CLOCK
 
 
@@ -60,7 +61,7 @@ def cuda(clock, monkeypatch):
     """The profiler sees a simulated GPU, while the tensors stay on the CPU."""
     simulated = SimulatedCuda()
     monkeypatch.setattr(device, "torch", SimpleNamespace(cuda=simulated, backends=torch.backends))
-    monkeypatch.setattr(session, "open_device", lambda _: device.CudaDevice(torch.device("cuda", 0)))
+    monkeypatch.setattr(engine, "open_device", lambda _: device.CudaDevice(torch.device("cuda", 0)))
     waiting = SimpleNamespace(monotonic=time.monotonic, sleep=lambda seconds: clock.spend(1000 * seconds))
     monkeypatch.setattr(device_timeline, "time", waiting)
     return simulated

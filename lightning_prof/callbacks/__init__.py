@@ -1,1 +1,1 @@
-"""The callbacks, and the probe that turns Trainer actions into phases. Import them from `lightning_prof`."""
+"""The public callbacks. They hold options, and leave the work to the engine."""

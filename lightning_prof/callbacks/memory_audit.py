@@ -1,20 +1,8 @@
 """The peak of memory, its parts, the headroom, leaks, and what held memory when it ran out."""
 
-import pickle
 from pathlib import Path
 
 from lightning_prof.callbacks.base import ProfilerCallback
-from lightning_prof.callbacks.batch_fit import BatchFit
-from lightning_prof.callbacks.failure import is_out_of_memory
-from lightning_prof.callbacks.memory_census import Census, GradientCount
-from lightning_prof.callbacks.options import check_flags
-from lightning_prof.callbacks.phase_peaks import PhasePeaks
-from lightning_prof.callbacks.session import Session
-from lightning_prof.callbacks.tool import Tool
-from lightning_prof.hardware.device import CudaDevice
-from lightning_prof.report.schema import Report
-
-_SNAPSHOT_ENTRIES = 100_000
 
 
 class MemoryAudit(ProfilerCallback):
@@ -43,35 +31,11 @@ class MemoryAudit(ProfilerCallback):
         warmup_steps: int | None = None,
         sync_device: bool | None = None,
     ) -> None:
-        super().__init__(dirpath=dirpath, warmup_steps=warmup_steps, sync_device=sync_device)
-        check_flags(self, measure_phases=measure_phases, snapshot=snapshot)
-        self.measure_phases = measure_phases
-        self.snapshot = snapshot
-
-    def _tools(self, session: Session) -> list[Tool]:
-        census = Census(session)
-        measuring = [PhasePeaks(session, census), BatchFit(session, census)] if self.measure_phases else []
-        return [census, GradientCount(session, census), *measuring, *([_Snapshot(session)] if self.snapshot else [])]
-
-
-class _Snapshot(Tool):
-    job = "the memory snapshot"
-
-    def set_up(self) -> None:
-        self._cuda = self.session.device if isinstance(self.session.device, CudaDevice) else None
-        if self._cuda is not None:
-            self._cuda.record_allocations(_SNAPSHOT_ENTRIES)
-
-    def stop(self, error: BaseException | None) -> None:
-        if self._cuda is None:
-            return
-        try:
-            if error is None or is_out_of_memory(error):
-                name = f"rank{self.session.trainer.global_rank}.memory.pickle"
-                self.session.output.add_artifact("snapshot", name, pickle.dumps(self._cuda.snapshot()))
-        finally:
-            self._cuda.record_allocations(None)
-
-    def describe(self, report: Report) -> None:
-        if self._cuda is None and report.memory is not None:
-            report.memory.notes.append("No snapshot was saved: only CUDA's allocator keeps a history.")
+        super().__init__(
+            "MemoryAudit",
+            measure_phases=measure_phases,
+            snapshot=snapshot,
+            dirpath=dirpath,
+            warmup_steps=warmup_steps,
+            sync_device=sync_device,
+        )

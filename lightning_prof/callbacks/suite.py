@@ -5,10 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from lightning_prof.callbacks.base import ProfilerCallback
-from lightning_prof.callbacks.memory_audit import MemoryAudit
-from lightning_prof.callbacks.options import check_flags
-from lightning_prof.callbacks.phase_breakdown import PhaseBreakdown
-from lightning_prof.callbacks.step_timer import StepTimer
 
 
 class ProfilerSuite(ProfilerCallback):
@@ -49,14 +45,17 @@ class ProfilerSuite(ProfilerCallback):
         warmup_steps: int | None = None,
         sync_device: bool | None = None,
     ) -> None:
-        super().__init__(dirpath=dirpath, warmup_steps=warmup_steps, sync_device=sync_device)
-        check_flags(self, upload_artifacts=upload_artifacts)
-        self.upload_artifacts = upload_artifacts
-        self._members: list[ProfilerCallback] = [
-            StepTimer(batch_size_fn=batch_size_fn, tokens_fn=tokens_fn, count_flops=count_flops, peak_flops=peak_flops),
-            PhaseBreakdown(methods=methods),
-            MemoryAudit(measure_phases=measure_phases, snapshot=snapshot),
-        ]
-
-    def _parts(self) -> list[ProfilerCallback]:
-        return self._members
+        super().__init__(
+            "ProfilerSuite",
+            batch_size_fn=batch_size_fn,
+            tokens_fn=tokens_fn,
+            count_flops=count_flops,
+            peak_flops=peak_flops,
+            methods=methods,
+            measure_phases=measure_phases,
+            snapshot=snapshot,
+            upload_artifacts=upload_artifacts,
+            dirpath=dirpath,
+            warmup_steps=warmup_steps,
+            sync_device=sync_device,
+        )

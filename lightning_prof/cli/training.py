@@ -60,16 +60,12 @@ def build(config: dict[str, Any], options: Sequence[str] = (), model_class: type
 def train(experiment: Any, dirpath: str | None, make_suite: Callable[..., Any] | None = None) -> int:
     """Fit what `build` made. A suite is added unless the config has one."""
     from lightning_prof import ProfilerSuite
-    from lightning_prof.callbacks.base import ProfilerCallback
 
+    suite = (make_suite or ProfilerSuite)(dirpath=dirpath or None)
+    suite._is_automatic = True
+    suite._experiment = json.loads(experiment.parser.dump(experiment.config, format="json", skip_validation=True))
     trainer = experiment.trainer
-    if not any(isinstance(callback, ProfilerSuite) and not callback._is_automatic for callback in trainer.callbacks):
-        trainer.callbacks.insert(0, (make_suite or ProfilerSuite)())
-    resolved = json.loads(experiment.parser.dump(experiment.config, format="json", skip_validation=True))
-    for callback in trainer.callbacks:
-        if isinstance(callback, ProfilerCallback):
-            callback.dirpath = dirpath or callback.dirpath
-            callback._experiment_config = resolved
+    trainer.callbacks.insert(0, suite)
     checkpoint = experiment.config.get("ckpt_path")
     if checkpoint not in (None, "last", "best", "hpc") and "://" not in checkpoint and not os.path.exists(checkpoint):
         raise InputError(f"ckpt_path: {checkpoint} does not exist. Give a checkpoint file, or leave ckpt_path out.")

@@ -1,4 +1,4 @@
-"""What the operating system says of this process's memory, its workers' and the limit."""
+"""What the operating system says of this process's memory, its workers', and the memory and CPUs that it may use."""
 
 import multiprocessing.process
 import os
@@ -66,6 +66,10 @@ def worker_bytes() -> int:
             if child.pid is not None:
                 total += psutil.Process(child.pid).memory_full_info().uss
     return total
+
+
+def usable_cpus() -> int | None:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 
 
 def host_capacity(membership: Path = Path("/proc/self/cgroup"), groups: Path = Path("/sys/fs/cgroup")) -> int:

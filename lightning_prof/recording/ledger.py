@@ -29,7 +29,7 @@ class Span:
     samples: int = 0
     tokens: int = 0
     gc_s: float = 0.0
-    # The watchdog's sightings, by the phase's index and the user's (file, line, function), if any.
+    # Where an overdue step was seen, by the phase's index and the user's (file, line, function), if any.
     places: dict[tuple[int, tuple[str, int, str] | None], int] | None = None
 
 

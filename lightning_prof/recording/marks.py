@@ -50,35 +50,13 @@ class Mark:
     def name_inside(self, node: Node) -> str:
         return self.name
 
-    # Both repeat the recorder's `_switch_to` for the usual case, since calling it would cost a third more.
-
     def __enter__(self) -> None:
-        if is_dynamo_compiling() or (recorder := this_thread.recorder) is None:
-            return
-        outer = recorder.frame
-        inner = outer.inner.get(self)
-        if inner is None or recorder.listeners:
+        if not is_dynamo_compiling() and (recorder := this_thread.recorder) is not None:
             recorder.enter(self)
-            return
-        now = recorder.clock()
-        recorder.row[outer.index] += now - recorder.last
-        recorder.last = now
-        recorder.frame = inner
-        inner.node.calls += inner.is_call
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if is_dynamo_compiling() or (recorder := this_thread.recorder) is None:
-            return
-        if error is not None:
-            recorder.note_error(error)
-        frame = recorder.frame
-        if frame.opener is not self or recorder.listeners:
-            recorder.leave(self)
-            return
-        now = recorder.clock()
-        recorder.row[frame.index] += now - recorder.last
-        recorder.last = now
-        recorder.frame = frame.outer
+        if not is_dynamo_compiling() and (recorder := this_thread.recorder) is not None:
+            recorder.leave(self, kind, error)
 
     def __call__(self, function: _Function) -> _Function:
         if inspect.isgeneratorfunction(function):
@@ -127,6 +105,11 @@ def clean_name(name: object) -> str:
     if not cleaned:
         raise ValueError(f'A phase needs a name, as in phase("rollout"); got {name!r}.')
     return cleaned
+
+
+def automatic_phase(path: str) -> Mark:
+    """A phase that the loop opens, and that is not bound by the limits on the user's own."""
+    return Mark(clean_name(path), automatic=True)
 
 
 def _new_mark(name: str, cache: dict[str, Mark]) -> Mark:

@@ -13,7 +13,7 @@ _MAX_KEPT_FRAMES = 8192
 
 
 class Opener(Protocol):
-    """What opens a phase: a `with` block, a `range_push` or one of the Trainer's actions."""
+    """What opens a phase: a `with` block, a `range_push` or one of the loop's own actions."""
 
     name: str
     automatic: bool
@@ -60,7 +60,7 @@ class Recorder:
         self.recent_steps = recent_steps
         self.clock = clock
         self.tree = PhaseTree(stage, guard)
-        self.lock = RLock()  # held while the ledger changes, since the watchdog reads it
+        self.lock = RLock()  # held while the ledger changes, since the background thread reads it
         self.frame = Frame(self.tree.by_path["other"])
         self.row = [0.0] * len(self.tree.nodes)
         self.started = self.last = clock()
@@ -83,20 +83,27 @@ class Recorder:
             return self._ledger.summed()
 
     def enter(self, opener: Opener) -> None:
-        if self.frame.depth >= MAX_DEPTH and not opener.automatic:
-            self._enter_too_deep(opener)
-            return
-        inner = self.frame.inner.get(opener) or self._new_frame(opener)
-        self._tell("entered", inner.node)
+        inner = self.frame.inner.get(opener)
+        if inner is None:
+            if self.frame.depth >= MAX_DEPTH and not opener.automatic:
+                self._enter_too_deep(opener)
+                return
+            inner = self._new_frame(opener)
+        if self.listeners:
+            self._notify("entered", inner.node)
         self._switch_to(inner)
         inner.node.calls += inner.is_call
 
-    def leave(self, opener: Opener) -> None:
+    def leave(self, opener: Opener, kind: object = None, error: BaseException | None = None, _: object = None) -> None:
+        """End `opener`'s phase. The other arguments are those of `__exit__`."""
+        if error is not None:
+            self.note_error(error)
         frame = self.frame
         if frame.opener is not opener:
             self._leave_out_of_order(opener)
             return
-        self._tell("left", frame.node)
+        if self.listeners:
+            self._notify("left", frame.node)
         self._switch_to(frame.outer)
 
     def _switch_to(self, frame: Frame) -> None:
@@ -123,7 +130,7 @@ class Recorder:
     def cut(self, span: Span) -> None:
         """End a span here. Open phases go on into the next one."""
         if self.listeners:
-            self._tell("cut", span)
+            self._notify("cut", span)
         with self.lock:
             fresh = [0.0] * len(self.row)
             now = self.clock()
@@ -170,7 +177,7 @@ class Recorder:
     def unlisten(self, listener: Listener) -> None:
         self.listeners = tuple(other for other in self.listeners if other is not listener)
 
-    def _tell(self, event: str, *args: object) -> None:
+    def _notify(self, event: str, *args: object) -> None:
         for listener in self.listeners:
             if not self._guard.call(listener.job, getattr(listener, event), *args):
                 self.unlisten(listener)

@@ -21,6 +21,7 @@ class Node:
 
 class PhaseTree:
     def __init__(self, stage: str, guard: Guard) -> None:
+        self.stage = stage
         self._guard = guard
         self._outside_steps = outside_steps(stage)
         self.nodes: list[Node] = []  # parents come before their children

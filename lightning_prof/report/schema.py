@@ -26,6 +26,7 @@ from lightning_prof.report.sections import (
 
 SCHEMA = 1
 MAX_ARTIFACTS = 1000
+Stage = Literal["fit", "validate", "test", "predict"]
 Status = Literal["running", "finished", "interrupted", "failed"]
 
 
@@ -35,7 +36,7 @@ class Report:
 
     schema: int = SCHEMA
     status: Status = "finished"
-    stage: Literal["fit", "validate", "test", "predict"] = "fit"
+    stage: Stage = "fit"
     rank: int = 0
     started_at: str | None = None
     system: System = field(default_factory=System)

@@ -27,9 +27,10 @@ def _parts(batch: Any) -> Iterable[Any]:
 
 def count_samples(batch: Any, depth: int = 0) -> int:
     """The first dimension of the first array in `batch`, or the length of a list of samples; 0 if there is neither."""
-    shape = getattr(batch, "shape", None)
-    if isinstance(shape, tuple):
-        return int(shape[0]) if shape else 0
+    # A DataLoader's usual batch, a list that starts with the inputs, needs no search.
+    shape = getattr(batch[0] if type(batch) is list and batch and not depth else batch, "shape", None)
+    if isinstance(shape, tuple) and shape:
+        return int(shape[0])
     if isinstance(batch, PackedSequence):
         return int(batch.batch_sizes[0])  # always on the CPU
     if isinstance(graphs := getattr(batch, "num_graphs", None), int):

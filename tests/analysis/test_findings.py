@@ -20,7 +20,7 @@ from lightning_prof.analysis.findings.pauses import period_of
 from lightning_prof.analysis.findings.ranks import waiting_seconds
 from lightning_prof.analysis.loading import parse_report
 from lightning_prof.analysis.merge import merge_ranks
-from lightning_prof.callbacks import session
+from lightning_prof.engine import run as engine
 from lightning_prof.report.schema import to_json
 from lightning_prof.report.sections import StepWork
 from tests.callbacks.test_loops import Compilable
@@ -119,7 +119,7 @@ def test_the_costliest_comes_first_and_opens_the_console(capsys):
 
 
 def test_a_long_run_of_sub_millisecond_steps_is_quiet(monkeypatch):
-    monkeypatch.setattr(session, "clock", lambda: CLOCK.now / 40)
+    monkeypatch.setattr(engine, "clock", lambda: CLOCK.now / 40)
 
     class SlowRows(Rows):
         def __getitem__(self, index):
@@ -163,8 +163,8 @@ def test_loader_advice_uses_the_runs_own_settings(workers, advice):
 
 
 def linger(module):
-    """Stay until the watchdog has looked at this step a few more times."""
-    span = module.trainer.profiler.session.span
+    """Stay until the background thread has looked at this step a few more times."""
+    span = module.trainer.profiler.driver.run.timeline.span
     enough = sum((span.places or {}).values()) + 3
     deadline = time.monotonic() + 30
     while sum((span.places or {}).values()) < enough and time.monotonic() < deadline:
@@ -362,7 +362,7 @@ def test_recompilation(monkeypatch):
         time.sleep(0.3)
         return graph.forward
 
-    monkeypatch.setattr(session, "clock", time.perf_counter)
+    monkeypatch.setattr(engine, "clock", time.perf_counter)
     torch.compiler.reset()
     batches = DataLoader([torch.ones(size, 4) for size in [2] * 20 + [3, 4, 5]], batch_size=None)
     report = profile(

@@ -5,7 +5,7 @@ import torch
 from lightning.pytorch.loggers import CSVLogger
 
 from lightning_prof import ProfilerSuite, phase
-from lightning_prof.callbacks import session
+from lightning_prof.engine import run as engine
 from lightning_prof.hardware import device
 from tests.callbacks.test_options import logged_rows
 from tests.toys import MS, Toy, loader, ms, one_warning, profile
@@ -85,7 +85,7 @@ def test_failing_events_fall_back_to_host_time(cuda):
 
 
 def test_another_accelerator_says_why_and_can_be_waited_for(clock, monkeypatch, capsys):
-    monkeypatch.setattr(session, "open_device", lambda _: device.Device(torch.device("mps")))
+    monkeypatch.setattr(engine, "open_device", lambda _: device.Device(torch.device("mps")))
     monkeypatch.setattr(torch.mps, "synchronize", lambda: clock.spend(1))
     assert profile().phases["gradient/backward"].device_s is None
     assert "mps has no timing events" in capsys.readouterr().out

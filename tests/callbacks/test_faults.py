@@ -240,7 +240,7 @@ def test_nothing_is_left_behind(fails):
     assert callbacks[0].report.status == ("failed" if fails else "finished")
     gc.collect()
     assert not [
-        one for one in gc.get_objects() if type(one).__name__ == "Session" and getattr(one, "trainer", 0) is fitter
+        one for one in gc.get_objects() if type(one).__name__ == "TrainerLoop" and getattr(one, "_trainer", 0) is fitter
     ]
 
 
@@ -249,9 +249,10 @@ def test_kill_9_leaves_a_readable_report_or_none():
     script = """
 import os, sys
 from lightning_prof import ProfilerSuite
-from lightning_prof.callbacks import watchdog
+from lightning_prof.collectors import stalls
+from lightning_prof.engine import autosave
 from tests.toys import Toy, loader, trainer
-watchdog.SAVE_EVERY_S = watchdog._LOOK_EVERY_S = 0
+autosave.SAVE_EVERY_S = stalls.LOOK_EVERY_S = 0
 for run in range(12):
     if (child := os.fork()) == 0:
         print(os.getpid(), flush=True)

@@ -11,7 +11,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.tuner import Tuner
 
 from lightning_prof import ProfilerSuite, Report, phase
-from lightning_prof.callbacks import session
+from lightning_prof.engine import run as engine
 from tests.toys import (
     QUIET,
     STEP_MS,
@@ -373,7 +373,7 @@ def test_hooks_are_named_when_they_take_notable_time():
 
 
 def test_on_the_real_clock_a_delay_lands_in_its_phase(monkeypatch):
-    monkeypatch.setattr(session, "clock", time.perf_counter)
+    monkeypatch.setattr(engine, "clock", time.perf_counter)
     slept = []
 
     class Sleeping(Toy):

@@ -15,8 +15,8 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch.utils.data import DataLoader
 
 from lightning_prof import MemoryAudit, Report, TraceCapture, phase
-from lightning_prof.callbacks import memory_gauge
-from lightning_prof.callbacks.holdings import ByteCount
+from lightning_prof.collectors.memory import sampler
+from lightning_prof.collectors.memory.owners import ByteCount
 from lightning_prof.hardware.host import host_capacity
 from tests.toys import Rows, Toy, loader, profile, trainer
 
@@ -185,7 +185,7 @@ def test_phase_peaks_match_the_allocator():
 
 @pytest.mark.parametrize("batch_size", [2, 256])
 def test_the_largest_batch_uses_the_headroom(monkeypatch, batch_size):
-    monkeypatch.setattr(memory_gauge, "host_capacity", lambda: psutil.Process().memory_info().rss + 300 * MB)
+    monkeypatch.setattr(sampler, "host_capacity", lambda: psutil.Process().memory_info().rss + 300 * MB)
     memory = profile(Wide(), suite=MemoryAudit(measure_phases=True), train=loader(4, batch_size)).memory
     needed = max(allocator_peaks(memory.max_batch_size).values()) - memory.training_peak_bytes
     assert needed == pytest.approx(0.9 * memory.headroom_bytes, rel=0.02)

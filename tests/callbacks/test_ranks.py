@@ -15,11 +15,11 @@ SCRIPT = """
     import os, sys, time, torch
     from lightning.pytorch.loggers import CSVLogger
     from lightning_prof import ProfilerSuite, TraceCapture
-    from lightning_prof.callbacks import ranks, watchdog
+    from lightning_prof.engine import autosave, ranks
     from tests.toys import Rows, Toy, trainer, weights
 
     strategy, case = sys.argv[1:]
-    watchdog.SAVE_EVERY_S, ranks.WAIT_FOR_RANKS_S = (0.1, 2) if case.startswith("dies") else (60, 60)
+    autosave.SAVE_EVERY_S, ranks.WAIT_FOR_RANKS_S = (0.1, 2) if case.startswith("dies") else (60, 60)
 
     class SlowOnRankOne(Rows):
         def __getitem__(self, index):
@@ -29,7 +29,7 @@ SCRIPT = """
     class Module(Toy):
         def on_train_start(self):
             if case == "own_disks":  # as on a node of its own
-                self.trainer.profiler.session.output.location += f"-{self.global_rank}"
+                self.trainer.profiler.driver.run.output.location += f"-{self.global_rank}"
 
         def training_step(self, batch, batch_idx):
             time.sleep(0.15 * (case == "turns" and batch_idx % 2 == self.global_rank))
@@ -117,7 +117,7 @@ def test_sharded_tensors_count_their_local_bytes():
     script = """
         import torch, torch.distributed as dist
         from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
-        from lightning_prof.callbacks.holdings import ByteCount
+        from lightning_prof.collectors.memory.owners import ByteCount
 
         def count(rank):
             dist.init_process_group("gloo", "file://" + __file__ + ".store", rank=rank, world_size=2)

@@ -12,8 +12,8 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger, WandbLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lightning_prof import ProfilerSuite, TraceCapture, phase
-from lightning_prof.callbacks import session
 from lightning_prof.cli.main import main
+from lightning_prof.engine import run as engine
 from tests.cli.test_commands import CONFIGS, MINE
 from tests.toys import CLOCK, Toy, loader, profile, spend, trainer
 
@@ -70,7 +70,7 @@ def panel_keys(value):
 
 @pytest.mark.slow
 def test_a_run_gets_everything_that_the_dashboard_shows(monkeypatch, capsys):
-    monkeypatch.setattr(session, "clock", lambda: CLOCK.spend(1e-4) or CLOCK.now)  # so that no phase is empty
+    monkeypatch.setattr(engine, "clock", lambda: CLOCK.spend(1e-4) or CLOCK.now)  # so that no phase is empty
     loggers = [WandbLogger(project="p"), CSVLogger("csv"), TensorBoardLogger("tb")]
     options = {"logger": loggers, "log_every_n_steps": 5, "max_epochs": 2, "enable_checkpointing": True}
     suite = ProfilerSuite(tokens_fn=lambda batch: batch.numel())

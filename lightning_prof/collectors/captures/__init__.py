@@ -1,0 +1,1 @@
+"""Traces, NVTX ranges and call graphs of a window of steps."""

@@ -1,0 +1,77 @@
+"""Shares torch's one profiler slot. Two profilers at once can crash the process, so ours always gives way."""
+
+import gc
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.autograd.profiler as autograd_profiler
+
+from lightning_prof._patches import Patches, between
+from lightning_prof.recording.recorder import Listener
+from lightning_prof.recording.tree import Node
+
+
+@dataclass
+class ProfilerSlot:
+    loops_profiler: str | None = None  # the class of the Lightning profiler that the user gave the Trainer
+    give_up: Callable[[], None] | None = None  # set by a collector that uses the slot only while no capture does
+
+    def why_taken(self) -> str | None:
+        if self.loops_profiler == "PyTorchProfiler":
+            return "the Trainer has profiler='pytorch', and torch runs one profiler at a time. Remove one of the two"
+        if torch._C._autograd._profiler_enabled() or _a_scheduled_profiler_waits():
+            return "another torch profiler is running, and torch runs one at a time. Remove one of the two"
+        return None
+
+    def claim(self) -> str | None:
+        """Free the slot for a capture, or say why that cannot be done."""
+        if self.give_up is not None:
+            self.give_up()
+        return self.why_taken()
+
+
+def _a_scheduled_profiler_waits() -> bool:
+    """torch has no flag for a profiler in its wait or warm-up steps, so look for the object itself."""
+    if "ProfilerStep" not in autograd_profiler.KinetoStepTracker._step_dict:
+        return False
+    kinds = (torch.profiler.profile, *torch.profiler.profile.__subclasses__())
+    return any(type(one) in kinds and getattr(one, "step_rec_fn", None) for one in gc.get_referrers(*kinds))
+
+
+def before_another_starts(give_way: Callable[[], None]) -> Patches:
+    """Have `give_way` called just before any torch profiler starts, until the patches are undone."""
+    patches = Patches()
+    for name in ("_prepare_profiler", "_enable_profiler"):
+        patches.wrap(autograd_profiler, name, between(give_way))
+    return patches
+
+
+class TraceRanges(Listener):
+    """A `record_function` range for each phase. One costs 9 µs, so they exist only while a profiler listens."""
+
+    job = "marking phases in the trace"
+
+    def __init__(self) -> None:
+        self._open: list[torch.profiler.record_function] = []
+
+    def push(self, name: str) -> None:
+        self._open.append(torch.profiler.record_function(name))
+        self._open[-1].__enter__()
+
+    def pop(self) -> None:
+        if self._open:
+            self._open.pop().__exit__(None, None, None)
+
+    def restart(self, names: list[str]) -> None:
+        """End every range, and open these."""
+        while self._open:
+            self.pop()
+        for name in names:
+            self.push(name)
+
+    def entered(self, node: Node) -> None:
+        self.push(node.path)
+
+    def left(self, node: Node) -> None:
+        self.pop()

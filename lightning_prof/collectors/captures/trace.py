@@ -1,0 +1,109 @@
+"""torch.profiler traces and flame graphs of a window."""
+
+import gzip
+import json
+import sys
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.profiler import ProfilerActivity
+
+from lightning_prof._patches import Patches
+from lightning_prof.analysis.trace import Trace
+from lightning_prof.collectors.captures.torch_profiler import ProfilerSlot, TraceRanges, before_another_starts
+from lightning_prof.collectors.captures.window import WindowCollector
+from lightning_prof.hardware.device import Device
+from lightning_prof.recording.ledger import Span
+from lightning_prof.render.flamegraph import collapsed, flamegraph_svg
+from lightning_prof.report.sections import Capture
+
+
+@dataclass
+class TraceCollector(WindowCollector):
+    device: Device
+    slot: ProfilerSlot
+    options: dict[str, bool]  # torch.profiler's own
+    rank: int
+    _profiler: torch.profiler.profile | None = None
+    _ranges: TraceRanges = field(default_factory=TraceRanges)
+    _patches: Patches = field(default_factory=Patches)
+
+    def prepare(self) -> bool:
+        if reason := self.slot.claim():
+            return self.stand_aside(reason)
+        activities = [ProfilerActivity.CPU]
+        if self.device.is_cuda and ProfilerActivity.CUDA in torch.profiler.supported_activities():
+            activities.append(ProfilerActivity.CUDA)
+        options = dict(self.options)
+        if options["with_stack"] and sys.getprofile() is not None:
+            options["with_stack"] = False
+            self.warn("stacks", "records no stacks, because another Python profiler is active. Remove it for stacks.")
+        self.device.synchronize()  # so that no earlier step's kernels are in the trace
+        profiler = torch.profiler.profile(activities=activities, **options)  # type: ignore[arg-type]
+        self._profiler = profiler.__enter__()
+        self._patches = before_another_starts(self._give_way)
+        return True
+
+    def _give_way(self) -> None:
+        self.warn("gave way", "ended its window early, because another torch profiler started. Remove one of the two.")
+        self.guard.call(self.job, self.close)
+
+    def begin(self) -> None:
+        self._mark_step(None)
+        self.timeline.recorder.listen(self._ranges)
+
+    def step_begins(self, step: int) -> None:
+        super().step_begins(step)
+        if self.capture is not None:
+            self._mark_step(step)
+
+    def step_ended(self, span: Span) -> None:
+        if self.capture is not None:
+            self._mark_step(None)
+        super().step_ended(span)
+
+    def _mark_step(self, step: int | None) -> None:
+        """Trace readers find steps by this name. Phases that are open start anew, so that the ranges nest."""
+        marker = [] if step is None else [f"ProfilerStep#{step}"]
+        self._ranges.restart(marker + [node.path for node in self.timeline.recorder.open_phases()])
+
+    def end(self, failed: bool) -> None:
+        self._patches.undo()
+        self.timeline.recorder.unlisten(self._ranges)
+        self._ranges.restart([])
+        assert self._profiler is not None
+        with self.timeline.own_work():
+            self._profiler.__exit__(None, None, None)
+
+    def stop(self, error: BaseException | None) -> None:
+        try:
+            super().stop(error)
+        finally:
+            self._profiler = None
+
+    def export(self, capture: Capture, name: str) -> None:
+        profiler, self._profiler = self._profiler, None
+        assert profiler is not None
+        with tempfile.TemporaryDirectory() as scratch:  # torch writes only local files, and hides its failures
+            profiler.export_chrome_trace(str(path := Path(scratch, "trace.json")))
+            content = path.read_bytes()
+        flops = _flops_by_operator(profiler) if self.options["with_flops"] else {}
+        profiler.profiler = None  # the profiler refers to itself, so its events would wait for the garbage collector
+        self.save("trace", f"{name}.pt.trace.json.gz", gzip.compress(content, 5))
+
+        events = json.loads(content.decode(errors="replace"), strict=False)["traceEvents"]
+        trace = Trace(events, set(self.timeline.recorder.tree.by_path))
+        capture.operators = trace.costliest_operators(flops)
+        for part, stacks in trace.flame_graphs(self.timeline.recorder.tree.stage).items():
+            title = f"{part}: {'device' if trace.has_kernels else 'host'} time, rank{self.rank}, {name}"
+            self.save("flamegraph", f"{name}.{part}.svg", flamegraph_svg(stacks, title).encode())
+            self.save("flamegraph", f"{name}.{part}.folded", collapsed(stacks).encode())
+
+
+def _flops_by_operator(profiler: Any) -> dict[int, int]:
+    """torch leaves these out of the trace file."""
+    events = profiler.profiler.kineto_results.events()
+    return {event.correlation_id(): event.flops() for event in events if event.flops()}

@@ -1,0 +1,170 @@
+"""The stretch of a run that a capture holds. All captures share this one implementation."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from lightning_prof._errors import Guard
+from lightning_prof._units import counted
+from lightning_prof.collectors.base import NEVER, Collector
+from lightning_prof.recording.ledger import Span
+from lightning_prof.recording.timeline import Timeline
+from lightning_prof.report.schema import Report
+from lightning_prof.report.sections import Capture
+
+_AT_SET_UP = -1
+_CAPTURES_IN_REPORT = 20
+
+
+@dataclass(frozen=True)
+class Window:
+    tool: str  # the callback's name
+    start_step: int
+    num_steps: int
+    every_n_steps: int | None = None
+    epoch: int | None = None
+    ordinal: int = 1  # tells windows of one tool apart
+
+
+class Updates(Protocol):
+    def optimizer_steps(self) -> int: ...
+
+    def accumulation(self) -> int | None:
+        """How many steps make one update, once that is known."""
+
+
+@dataclass
+class WindowCollector(Collector):
+    """Opens and closes a capture. Subclasses fill in the four steps of its life, and may watch its steps.
+
+    Used as it is, it records nothing, and only keeps the steps out of the statistics while other ranks record.
+    """
+
+    slows_steps = True
+
+    window: Window
+    timeline: Timeline
+    guard: Guard
+    updates: Updates
+    save: Callable[[str, str, bytes], None]  # takes an artifact's kind, name and content
+    world_size: int
+    capture: Capture | None = field(default=None, init=False)
+
+    def __post_init__(self) -> None:
+        self.job = self.window.tool
+        self._captures: list[Capture] = []
+        self._tried = False
+        self._epochs: list[int] = []  # the first and the latest
+        self._optimizer_steps_before = 0
+
+    def prepare(self) -> bool:
+        """Do the slow part of opening, outside any step. Return False to stand aside."""
+        return True
+
+    def begin(self) -> None:
+        """Start to capture."""
+
+    def end(self, failed: bool) -> None:
+        """Stop capturing, and release all that others could need."""
+
+    def export(self, capture: Capture, name: str) -> None:
+        """Write what was captured. `name` is unique to the window."""
+
+    def set_up(self) -> None:
+        if self.window.start_step == _AT_SET_UP:
+            self._open()
+
+    def epoch_begins(self, epoch: int) -> None:
+        self._epochs[1:] = [epoch] if self._epochs else [epoch, epoch]
+        if epoch == self.window.epoch:
+            self._open()
+
+    def step_begins(self, step: int) -> None:
+        if self.capture is None:
+            start = self._next_start(step)
+            self.wake_at = max(start, step + 1)  # unless it opens
+            if step == start:
+                self._open()
+
+    def _next_start(self, step: int) -> float:
+        first, every = max(self.window.start_step, 0), self.window.every_n_steps
+        if self.window.epoch is not None or (step > first and not every):
+            return NEVER
+        return first if step <= first or not every else step + (first - step) % every
+
+    def step_ended(self, span: Span) -> None:
+        if (capture := self.capture) is not None:
+            if not capture.steps:
+                capture.first_step, capture.logger_step = span.step, span.logger_step
+            capture.steps += 1
+            if self.window.epoch is None and capture.steps == self.window.num_steps:
+                self.close()
+
+    def epoch_ended(self) -> None:
+        if self.window.epoch is not None:
+            self.close()
+
+    def stop(self, error: BaseException | None) -> None:
+        self.close(failed=error is not None)
+        if not self._tried and self._epochs:
+            self.warn("never opened", f"never opened: {self._why_never(error)}")
+        every = self.updates.accumulation() or 1
+        if every > 1 and any(capture.steps and capture.optimizer_steps == 0 for capture in self._captures):
+            self.warn(
+                "no optimizer step",
+                f"holds no optimizer step, as gradients accumulate over {every} batches. Set num_steps={every}.",
+            )
+
+    def describe(self, report: Report) -> None:
+        report.captures += self._captures
+
+    def _open(self) -> None:
+        self._tried = True
+        with self.timeline.own_work():
+            if not self.prepare():
+                return
+        self.wake_at = 0
+        self.capture = Capture(self.job, epoch=self.window.epoch)
+        self._optimizer_steps_before = self.updates.optimizer_steps()
+        if self.slows_steps:
+            self.timeline.slowing_captures += 1
+            self.timeline.span.captured = True
+        self.begin()
+
+    def close(self, failed: bool = False) -> None:
+        timeline, capture = self.timeline, self.capture
+        if capture is None:
+            return
+        self.capture = None
+        timeline.slowing_captures -= self.slows_steps
+        self.end(failed)
+        if self.slows_steps and self.world_size > 1:
+            timeline.span.captured = True  # in the next step, the ranks wait for the slowest export
+        if not capture.steps and not failed and capture.epoch is None and self.window.start_step != _AT_SET_UP:
+            self._tried = bool(self._captures)  # it opened for a fetch that found the loader empty
+            return
+        if timeline.recorder.tree.stage == "fit":
+            capture.optimizer_steps = self.updates.optimizer_steps() - self._optimizer_steps_before
+        self._captures = [*self._captures, capture][-_CAPTURES_IN_REPORT:]
+        with timeline.own_work():
+            self.export(capture, self._name_of(capture))
+
+    def _name_of(self, capture: Capture) -> str:
+        first = self.timeline.steps_done if capture.first_step is None else capture.first_step
+        name = f"steps{first}-{first + max(capture.steps, 1) - 1}" if capture.epoch is None else f"epoch{capture.epoch}"
+        return name + (f"-{self.window.ordinal}" if self.window.ordinal > 1 else "")
+
+    def _why_never(self, error: BaseException | None) -> str:
+        ended = "" if error is None else f" before {type(error).__name__} ended it"
+        if (epoch := self.window.epoch) is None:
+            had = counted(self.timeline.steps_done, "step")
+            return f"start_step={self.window.start_step}, but the run had {had}{ended}. Lower start_step."
+        had = "epochs {} to {}".format(*self._epochs)
+        return f"epoch={epoch}, but the run had {had}{ended}. Choose an epoch that it runs."
+
+    def warn(self, topic: str, message: str) -> None:
+        self.guard.warn(f"{self.job} {self.window.ordinal} {topic}", f"{self.job} {message}")
+
+    def stand_aside(self, reason: str) -> bool:
+        self.warn("stands aside", f"stands aside, because {reason}.")
+        return False

@@ -1,0 +1,88 @@
+"""FLOPs a step, FLOP/s and model FLOPs utilization."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from lightning_prof.collectors.base import Collector, Model
+from lightning_prof.collectors.extra_pass import Replay
+from lightning_prof.hardware.device import products_use_tf32
+from lightning_prof.hardware.gpus import peak_flops
+from lightning_prof.recording.timeline import Timeline
+from lightning_prof.report.schema import Report
+from lightning_prof.tensors.copies import copy_batch
+from lightning_prof.tensors.flops import FlopCount
+
+
+def _declared_flops(model: Model) -> float | None:
+    """The modules' `flops_per_batch`, as Lightning's ThroughputMonitor reads it."""
+    declared = [getattr(module, "flops_per_batch", None) for module in model.modules()]
+    return sum(float(flops) for flops in declared if flops is not None) if set(declared) - {None} else None
+
+
+@dataclass
+class FlopCounter(Collector):
+    job = "count_flops"
+
+    timeline: Timeline
+    replay: Replay
+    model: Model
+    _count: FlopCount | None = None
+    _samples: int = 0
+    _tokens: int = 0
+
+    def first_batch(self, batch: Any) -> None:
+        if _declared_flops(self.model) is None:
+            batch = copy_batch(batch)
+            with self.replay.extra_pass() as extra, FlopCount() as count:
+                extra.step(batch)
+            self._count, self._samples, self._tokens = count, self.timeline.span.samples, self.timeline.span.tokens
+
+    def describe(self, report: Report) -> None:
+        steps = report.steps
+        if self._count is None:
+            if _declared_flops(self.model) is None:
+                reason = self.replay.why_not() or ("the extra pass failed" if self.failed else "no batch was run")
+                report.unmeasured["steps.flops_per_step"] = f"{reason}; set flops_per_batch on the module"
+            return
+        steps.flops_per_step, steps.uncounted_operators = float(self._count.total), sorted(self._count.uncounted)
+        # Later batches may be larger or smaller than the one that was counted.
+        if self._tokens and steps.tokens_per_s:
+            steps.flops_per_s = steps.flops_per_step * steps.tokens_per_s / self._tokens
+        elif self._samples and steps.samples_per_s:
+            steps.flops_per_s = steps.flops_per_step * steps.samples_per_s / self._samples
+
+
+@dataclass
+class Utilization(Collector):
+    """It reads the GPU's name and the precision off the report, so it comes after the system's facts."""
+
+    job = "working out FLOP/s"
+
+    model: Model
+    given_peak: float | None
+
+    def _matmul_type(self, precision: str) -> str:
+        weights = str(next((parameter.dtype for parameter in self.model.parameters()), None))
+        if precision.startswith("bf16") or weights == "torch.bfloat16":
+            return "bf16"
+        if precision.startswith("16") or weights == "torch.float16":
+            return "fp16"
+        if not precision.startswith("32"):
+            return precision
+        return "tf32" if products_use_tf32() else "fp32"
+
+    def describe(self, report: Report) -> None:
+        steps, system, peak = report.steps, report.system, self.given_peak
+        if (declared := _declared_flops(self.model)) is not None:
+            steps.flops_per_step, steps.flops_per_s, steps.uncounted_operators = declared, None, []
+        if steps.flops_per_step is None:
+            report.unmeasured["steps.mfu"] = "FLOPs were not counted; pass count_flops=True"
+            return
+        if steps.flops_per_s is None and steps.mean_s:
+            steps.flops_per_s = steps.flops_per_step / steps.mean_s
+        if peak is None and system.gpu_name is not None:
+            peak = peak_flops(system.gpu_name, self._matmul_type(str(system.precision)))
+        if peak is None:
+            report.unmeasured["steps.mfu"] = "this device's peak at this precision is not known; pass peak_flops"
+        elif steps.flops_per_s is not None:
+            steps.mfu = steps.flops_per_s / peak

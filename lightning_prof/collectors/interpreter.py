@@ -1,0 +1,86 @@
+"""Pauses that come from Python and torch themselves: garbage collection and recompilation."""
+
+import gc
+import sys
+from dataclasses import dataclass, field
+from typing import Any
+
+from lightning_prof.collectors.base import NEVER, Collector
+from lightning_prof.recording.timeline import Timeline
+from lightning_prof.report.schema import Report
+from lightning_prof.report.sections import Recompile
+
+_MAX_FUNCTIONS = 20
+
+
+@dataclass
+class GarbageCollections(Collector):
+    job = "timing garbage collection"
+
+    timeline: Timeline
+    _began: float | None = None
+
+    def start(self) -> None:
+        gc.callbacks.append(self._on_collection)
+
+    def stop(self, error: BaseException | None) -> None:
+        if self._on_collection in gc.callbacks:
+            gc.callbacks.remove(self._on_collection)
+
+    def _on_collection(self, moment: str, info: dict[str, int]) -> None:
+        recorder = self.timeline.recorder
+        if moment == "start":
+            self._began = recorder.clock()
+        elif self._began is not None and recorder.tree.in_step[recorder.current.index]:
+            self.timeline.span.gc_s += recorder.clock() - self._began
+
+
+@dataclass
+class Recompiles(Collector):
+    """Reads Dynamo's own record of compilations, and counts those after warm-up of code that was compiled before."""
+
+    job = "counting recompilations"
+
+    warmup_steps: int
+    _found: dict[str, Recompile] = field(default_factory=dict)
+    _latest: object = None
+
+    def step_begins(self, step: int) -> None:
+        if step >= self.warmup_steps:
+            self._take_new_records()
+            self.wake_at = NEVER
+
+    def in_background(self) -> None:
+        for record in self._take_new_records() if self.wake_at == NEVER else ():
+            self._count(record)
+
+    def stop(self, error: BaseException | None) -> None:
+        self.in_background()
+
+    def _take_new_records(self) -> list[Any]:
+        dynamo = sys.modules.get("torch._dynamo.utils")
+        records = getattr(dynamo, "_compilation_metrics", None)
+        if not records or records[-1] is self._latest:
+            return []
+        new = []
+        for record in reversed(list(records)):
+            if record is self._latest:
+                break
+            new.append(record)
+        self._latest = new[0]
+        return new
+
+    def _count(self, record: Any) -> None:
+        # A compile id is "frame/attempt". Validation's own graph, made once, is an attempt like any other.
+        if not record.entire_frame_compile_time_s or str(record.compile_id).endswith("/0"):
+            return
+        name = f"{record.co_name} ({record.co_filename}:{record.co_firstlineno})"[-300:]
+        if name in self._found or len(self._found) < _MAX_FUNCTIONS:
+            entry = self._found.setdefault(name, Recompile(name, count=0))
+            entry.count += 1
+            entry.seconds += record.entire_frame_compile_time_s
+            reason = getattr(record, "recompile_reason", None)
+            entry.reason = entry.reason or (str(reason).splitlines()[0][:200] if reason else None)
+
+    def describe(self, report: Report) -> None:
+        report.recompiles = sorted(self._found.values(), key=lambda entry: -entry.seconds)

@@ -1,0 +1,1 @@
+"""The peak of memory, its parts, its growth and its owners."""

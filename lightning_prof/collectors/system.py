@@ -1,0 +1,91 @@
+"""Describes the machine, the model and the loop's settings."""
+
+import platform
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn.parameter import is_lazy
+
+from lightning_prof.collectors.base import NEVER, Collector, Model
+from lightning_prof.hardware.device import CudaDevice, Device
+from lightning_prof.hardware.host import usable_cpus
+from lightning_prof.report.schema import Report
+from lightning_prof.report.sections import Settings, System
+
+_LOADER_SETTINGS = {"batch_size": int, "num_workers": int, "persistent_workers": bool, "pin_memory": bool}
+_VALIDATION_SETTINGS = {"num_workers": int, "persistent_workers": bool}
+
+
+def describe_system(device: Device, world_size: int) -> System:
+    return System(
+        platform=f"{platform.system()} {platform.machine()}",
+        cpu_count=usable_cpus(),
+        torch_threads=torch.get_num_threads(),
+        python=platform.python_version(),
+        torch=str(torch.__version__),
+        cuda=torch.version.cuda,
+        device=device.kind,
+        gpu_name=device.name(),
+        gpu_memory_bytes=device.total_bytes() if isinstance(device, CudaDevice) else None,
+        world_size=world_size,
+    )
+
+
+@dataclass
+class SystemFacts(Collector):
+    """It reads the loop several times, since lazy layers get their shapes and some loaders are made late."""
+
+    job = "describing the system"
+
+    device: Device
+    world_size: int
+    model: Model
+    loaders: Callable[[], Sequence[Any]]
+    validation_loaders: Callable[[], Sequence[Any]]
+    describe_loop: Callable[[System, Settings], None]
+    settings: Settings
+
+    def set_up(self) -> None:
+        self.system = System(world_size=self.world_size)  # stands if the machine cannot be read
+        self.system = describe_system(self.device, self.world_size)
+        self.describe_loop(self.system, self.settings)
+
+    def start(self) -> None:
+        self._read_loop()
+
+    def batch_done(self, batch: Any) -> None:
+        self.wake_at = NEVER
+        self._read_loop()
+
+    def stop(self, error: BaseException | None) -> None:
+        self._read_loop()
+
+    def _read_loop(self) -> None:
+        self.describe_loop(self.system, self.settings)
+        if parameters := [parameter for parameter in self.model.parameters() if not is_lazy(parameter)]:
+            self.system.parameters = sum(one.numel() for one in parameters)
+            self.system.trainable_parameters = sum(one.numel() for one in parameters if one.requires_grad)
+        self._read_loader(self.loaders(), _LOADER_SETTINGS, "")
+        self._read_loader(self.validation_loaders(), _VALIDATION_SETTINGS, "val_")
+
+    def _read_loader(self, loaders: Sequence[Any], kinds: dict[str, type], prefix: str) -> None:
+        for name in kinds if loaders else ():
+            if isinstance(value := getattr(loaders[0], name, None), kinds[name]):
+                setattr(self.settings, prefix + name, value)
+
+    def describe(self, report: Report) -> None:
+        report.system, report.settings = self.system, self.settings
+        kind = self.device.kind
+        if report.timeline == "device":
+            return
+        if kind == "cpu":
+            reason = "the run was on the CPU"
+        elif self.device.is_cuda:
+            reason = "CUDA events could not be read, so host times show launches only"
+        elif self.settings.sync_device:
+            reason = f"{kind} has no timing events; sync_device makes host times include its work"
+        else:
+            reason = f"{kind} has no timing events, so host times show launches only; set sync_device=True"
+        report.unmeasured["device_s"] = reason

@@ -1,0 +1,103 @@
+"""Samples and tokens a second, and the step's logger metrics."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from lightning_prof._errors import Guard
+from lightning_prof.collectors.base import NEVER, Collector
+from lightning_prof.recording.ledger import Span, Work
+from lightning_prof.recording.timeline import Timeline
+from lightning_prof.report.schema import Report
+from lightning_prof.tensors.batches import count_samples, count_tokens, find_sample_axis, full_batch_size
+
+_BATCHES_SEARCHED_FOR_TOKENS = 8
+
+
+def _whole(count: Any) -> int:
+    whole = round(count) if isinstance(count, float) else operator.index(count)
+    if whole < 0:
+        raise ValueError(f"it returned {whole}, and a count cannot be negative")
+    return whole
+
+
+class SampleCount(Collector):
+    def __init__(self, count: Callable[[Any], int] | None, loaders: Callable[[], Sequence[Any]], guard: Guard) -> None:
+        self.job = "batch_size_fn" if count else "counting samples"
+        self._count: Callable[[Any], int] = (lambda batch: _whole(count(batch))) if count else count_samples
+        self._loaders, self._guard = loaders, guard
+        self._most = math.inf if count else 0  # a count above this is checked against the loader's batch size
+
+    def count_batch(self, batch: Any, span: Span) -> None:
+        count = self._count(batch)
+        span.samples = count if count <= self._most else self._checked_count(batch)
+
+    def _checked_count(self, batch: Any) -> int:
+        loaders = self._loaders()
+        expected = full_batch_size(loaders)
+        self._count = find_sample_axis(batch, expected).count_samples
+        count, self._most = self._count(batch), math.inf
+        if expected is None:
+            return count
+        if count == expected or (count < expected and getattr(loaders[0], "batch_size", None) is None):
+            self._most = expected  # a batch sampler may give a short batch at any time
+        else:
+            self._guard.warn(
+                "batch size",
+                f"samples/s counts {count} samples in a batch, but the loader has batch_size={expected}. "
+                "Pass batch_size_fn to say which is meant.",
+            )
+        return count
+
+    def describe(self, report: Report) -> None:
+        if self.failed:  # a count of some steps, over the time of all, would be wrong
+            report.steps.samples_per_s = report.steps.samples_per_step = None
+            report.blocks = [replace(block, samples=0) for block in report.blocks]
+            report.iterations.blocks = [replace(block, samples=0) for block in report.iterations.blocks]
+            report.unmeasured["steps.samples_per_s"] = f"{self.job} failed"
+        elif report.steps.mean_s and report.steps.samples_per_s is None:
+            report.unmeasured["steps.samples_per_s"] = "the batches hold no tensor to count; pass batch_size_fn"
+
+
+class TokenCount(Collector):
+    def __init__(self, count: Callable[[Any], int] | None) -> None:
+        self.job = "tokens_fn" if count else "counting tokens"
+        self._count = count or count_tokens
+        self._searches_left = math.inf if count else _BATCHES_SEARCHED_FOR_TOKENS
+
+    def count_batch(self, batch: Any, span: Span) -> None:
+        span.tokens = _whole(self._count(batch))
+        self._searches_left = math.inf if span.tokens else self._searches_left - 1
+        if not self._searches_left:
+            self.wake_at = NEVER
+
+    def describe(self, report: Report) -> None:
+        if self.failed:
+            report.steps.tokens_per_s = None
+            report.unmeasured["steps.tokens_per_s"] = f"{self.job} failed"
+        elif report.steps.mean_s and report.steps.tokens_per_s is None:
+            report.unmeasured["steps.tokens_per_s"] = "the batches have no input_ids; pass tokens_fn"
+
+
+@dataclass
+class StepMetrics(Collector):
+    job = "logging step times"
+
+    timeline: Timeline
+    world_size: int
+    _timed: Work = field(default_factory=Work)
+    _untimed: Work = field(default_factory=Work)
+
+    def add_metrics(self, metrics: dict[str, float]) -> None:
+        ledger = self.timeline.ledger
+        timed, untimed = ledger.timed.since(self._timed), ledger.untimed.since(self._untimed)
+        self._timed, self._untimed = ledger.timed.copy(), ledger.untimed.copy()
+        work = timed if timed.steps else untimed
+        if not work.steps:
+            return  # the device has not finished a step since the last call
+        metrics["prof/step_time_s"] = work.step_s / work.steps
+        for name, count in (("prof/samples_per_s", work.samples), ("prof/tokens_per_s", work.tokens)):
+            if count and work.step_s:
+                metrics[name] = count * self.world_size / work.step_s

@@ -1,0 +1,59 @@
+"""All that the engine may ask of a training loop. Each adapter in `loops/` answers these questions."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from lightning_prof._errors import Guard
+from lightning_prof.collectors.base import Model
+from lightning_prof.collectors.captures.window import Updates
+from lightning_prof.collectors.extra_pass import Replay
+from lightning_prof.report.schema import Stage
+from lightning_prof.report.sections import Settings, System
+
+
+class Ranks(NamedTuple):
+    rank: int = 0
+    local_rank: int = 0
+    world_size: int = 1
+
+
+class Logger(Protocol):
+    def log_metrics(self, metrics: dict[str, Any], step: int | None) -> None: ...
+
+
+class Loop(Model, Updates, Protocol):
+    stage: Stage
+    device: torch.device
+    ranks: Ranks
+    replay: Replay
+    entry_function: str | None  # the loop's outermost function, where that is a library's
+    own_profiler: str | None  # the class of a Lightning profiler that also runs
+    is_built: bool  # whether the model has all its methods and layers already
+
+    def folder(self, dirpath: str | None, guard: Guard) -> str:
+        """Where the report goes, given the user's choice if there is one."""
+
+    def barrier(self) -> bool:
+        """Wait for the other ranks, and return True, if all are sure to make this call."""
+
+    def loaders(self) -> Sequence[Any]: ...
+
+    def validation_loaders(self) -> Sequence[Any]: ...
+
+    def loggers(self) -> Sequence[Logger]: ...
+
+    def logger_step(self) -> int | None: ...
+
+    def wandb_runs(self) -> Sequence[tuple[Logger, Any]]:
+        """Each W&B run that has been started, after the logger that writes to it."""
+
+    def method_owners(self) -> Sequence[object]:
+        """Where the names in the `methods` option are looked up."""
+
+    def home(self) -> tuple[str, ...]:
+        """The paths of installed code that counts as the user's."""
+
+    def describe(self, system: System, settings: Settings) -> None:
+        """Fill in what only the loop knows, such as the precision."""

@@ -1,0 +1,34 @@
+"""Sends the collectors' metrics to the loop's loggers."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from lightning_prof._errors import Guard
+from lightning_prof.collectors.base import NEVER, Collector
+from lightning_prof.engine.loop import Logger
+from lightning_prof.recording.ledger import Span
+
+
+@dataclass
+class MetricWriter(Collector):
+    job = "logging metrics"
+    wake_at = NEVER
+
+    notify: Callable[..., None]
+    loggers: Callable[[], Sequence[Logger]]
+    guard: Guard
+
+    def write_after_step(self) -> None:
+        self.wake_at = 0
+
+    def step_ended(self, span: Span) -> None:
+        self.wake_at = NEVER
+        self.write(span.logger_step)
+
+    def write(self, logger_step: int | None) -> None:
+        metrics: dict[str, float] = {}
+        if loggers := self.loggers():
+            self.notify("add_metrics", metrics)
+        for logger in loggers if metrics else ():
+            if (job := f"sending metrics to {type(logger).__name__}") not in self.guard.warnings:
+                self.guard.call(job, logger.log_metrics, dict(metrics), logger_step)

@@ -1,0 +1,98 @@
+"""Where a run's files go, and how its report is saved and shown."""
+
+import os
+import re
+from collections.abc import Callable
+
+from lightning_prof._errors import Guard
+from lightning_prof._storage import Folder
+from lightning_prof.analysis.merge import merge_ranks
+from lightning_prof.engine.loop import Ranks
+from lightning_prof.engine.ranks import ReportExchange
+from lightning_prof.render.console import print_report
+from lightning_prof.report.schema import MAX_ARTIFACTS, Report, report_stem, to_json
+from lightning_prof.report.sections import Artifact
+
+_MERGING = "merging the ranks' reports"
+
+
+class Output:
+    def __init__(self, location: str, stage: str, ranks: Ranks, guard: Guard) -> None:
+        # The path is made absolute, since the run may change directory.
+        self.location = location if "://" in location else os.path.abspath(os.path.expanduser(location))
+        self.artifacts: list[Artifact] = []
+        self.is_claimed = False
+        self.saved_as: str | None = None
+        self._stage, self._ranks, self._guard = stage, ranks, guard
+        self._own_name = f"{report_stem(stage, ranks.rank if ranks.world_size > 1 else None)}.json"
+        self._exchange = ReportExchange()
+        self._created = False
+        self._job = f"writing to {self.location}"
+
+    @property
+    def folder(self) -> Folder:
+        return Folder(self.location)
+
+    def claim(self, barrier: Callable[[], bool] | None) -> None:
+        """Move an earlier run's files away. Without `barrier`, this rank may be the only one to make the call."""
+        if self.is_claimed:
+            return
+        rank, local_rank, world_size = self._ranks
+        if rank == 0 and (barrier is not None or world_size == 1):
+            self._guard.call(self._job, self._move_earlier_run)
+        if barrier is not None and world_size > 1:
+            self._guard.call(_MERGING, self._exchange.join, rank)
+            if barrier() and local_rank == 0 and rank != 0:  # it finds files only on a disk of its own
+                self._guard.call(self._job, self._move_earlier_run)
+        self.is_claimed = True
+
+    def _move_earlier_run(self) -> None:
+        folder = self.folder
+        folder.create()
+        self._created = folder.is_local
+        pattern = rf"{report_stem(self._stage)}((-rank\d+)?\.json|\.html|-files)"
+        if earlier := [name for name in folder.names() if re.fullmatch(pattern, name)]:
+            number = 1 + max((int(name) for name in folder.names("previous") if name.isdecimal()), default=0)
+            for name in earlier:
+                folder.move(name, f"previous/{number}/{name}")
+
+    def write(self, name: str, content: bytes) -> bool:
+        return self._guard.call(self._job, self._write, name, content)
+
+    def _write(self, name: str, content: bytes) -> None:
+        folder = self.folder
+        removed = self._created and not folder.is_folder()
+        folder.write(name, content)
+        if removed:
+            self._guard.warn(self._job, f"{self.location} was removed during the run, and has been made again.")
+
+    def add_artifact(self, kind: str, name: str, content: bytes) -> None:
+        path = f"{report_stem(self._stage)}-files/rank{self._ranks.rank}.{name}"
+        if self.write(path, content) and len(self.artifacts) < MAX_ARTIFACTS:
+            self.artifacts.append(Artifact(kind, path))
+
+    def save(self, report: Report) -> None:
+        if self.is_claimed and self.write(self._own_name, to_json(report)):
+            self.saved_as = self._own_name
+
+    def save_final(self, report: Report, together: bool) -> Report:
+        """Save this rank's report. If every rank is making this call, rank 0 merges theirs and returns the result."""
+        self.save(report)
+        if self._ranks.world_size > 1 and together:
+            gathered: list[Report] = []
+            self._guard.call(_MERGING, lambda: gathered.extend(self._exchange.gather(report)))
+            if gathered:
+                report = merge_ranks(gathered)
+                if self.write(name := f"{report_stem(self._stage)}.json", to_json(report)):
+                    self.saved_as = name
+        if self._ranks.rank == 0 and self.saved_as:
+            self._guard.call("making report.html", self._save_page, report)
+        return report
+
+    def _save_page(self, report: Report) -> None:
+        from lightning_prof.render.html import html_page  # matplotlib loads only now
+
+        self.write(f"{report_stem(self._stage)}.html", html_page(report))
+
+    def show(self, report: Report) -> None:
+        print_report(report, self.saved_as and self.folder.locate(self.saved_as))

@@ -1,0 +1,156 @@
+"""One profiled run, from set-up to the printed report."""
+
+import time
+from collections.abc import Callable, Sequence
+from datetime import datetime, timezone
+from functools import partial
+
+from lightning_prof._errors import Guard, is_out_of_memory, message_of
+from lightning_prof.analysis.findings import find
+from lightning_prof.analysis.merge import summarize_rank
+from lightning_prof.collectors.base import NEVER
+from lightning_prof.collectors.stacks import StackSampler
+from lightning_prof.collectors.stalls import StallWatch
+from lightning_prof.collectors.system import SystemFacts
+from lightning_prof.collectors.times import summarize
+from lightning_prof.engine.assembly import Assembly
+from lightning_prof.engine.autosave import Autosave
+from lightning_prof.engine.background import BackgroundThread
+from lightning_prof.engine.dispatcher import Dispatcher
+from lightning_prof.engine.loop import Loop
+from lightning_prof.engine.metrics import MetricWriter
+from lightning_prof.engine.options import Options
+from lightning_prof.engine.output import Output
+from lightning_prof.engine.plan import Plan
+from lightning_prof.engine.wandb_run import WandbPublisher
+from lightning_prof.hardware.device import open_device
+from lightning_prof.recording.recorder import Recorder
+from lightning_prof.recording.timeline import Timeline
+from lightning_prof.report.schema import Report, Status
+from lightning_prof.report.sections import Failure, Settings
+
+clock: Callable[[], float] = time.perf_counter  # tests put a clock of their own here
+
+_STEPS_COMPARED = 200  # the latest, between ranks
+
+
+class Run:
+    """A loop's adapter calls `set_up`, `start`, `finish` and `show`, and marks steps on `timeline` in between."""
+
+    def __init__(self, loop: Loop, requested: Sequence[Options]) -> None:
+        self.guard = guard = Guard()
+        self.report: Report | None = None
+        self.began = clock()
+        self._began_at = datetime.now(timezone.utc).isoformat(timespec="seconds")
+        self._loop = loop
+        self._plan = plan = Plan(requested, guard)
+        self._device = device = open_device(loop.device)
+        self._startup_s: float | None = None
+        self._finished = False
+
+        dispatcher = Dispatcher(guard)
+        self._notify = notify = dispatcher.notify
+        in_lockstep = loop.stage == "fit" and loop.ranks.world_size > 1
+        recorder = Recorder(clock, guard, loop.stage, _STEPS_COMPARED if in_lockstep else 0)
+        self.timeline = timeline = Timeline(recorder, plan.warmup_steps, notify)
+        self.output = output = Output(loop.folder(plan.dirpath, guard), loop.stage, loop.ranks, guard)
+        self.metrics = MetricWriter(notify, loop.loggers, guard)
+
+        settings = Settings(sync_device=plan.sync_device)
+        world_size = loop.ranks.world_size
+        facts = SystemFacts(device, world_size, loop, loop.loaders, loop.validation_loaders, loop.describe, settings)
+        stalls = StallWatch(timeline, StackSampler(loop.home, loop.entry_function), loop.logger_step)
+        dispatcher.connect(
+            [
+                facts,
+                *Assembly(plan, loop, timeline, device, guard, output.add_artifact).collectors(),
+                stalls,
+                self.metrics,
+                WandbPublisher(loop.wandb_runs, plan, facts, timeline, output),
+                Autosave(clock, stalls.seconds_stuck, self._save_running),
+                # It stops first, and so is gone before the others change.
+                BackgroundThread(partial(notify, "in_background"), stalls.pause_s),
+            ]
+        )
+
+    def set_up(self) -> None:
+        self._notify("set_up")
+
+    def claim_folder(self) -> None:
+        """From here on the run leaves a report. Every rank makes this call."""
+        self.output.claim(self._loop.barrier)
+
+    def start(self) -> None:
+        self.timeline.start(self._device, self._plan.sync_device, self.guard)
+        self._startup_s = self.timeline.recorder.started - self.began
+        with self.timeline.own_work():
+            self._notify("start")
+
+    @property
+    def has_started(self) -> bool:
+        return self._startup_s is not None
+
+    def failure(self, error: BaseException) -> Failure:
+        """What `error` is, and where the run is now."""
+        failure = Failure(type(error).__name__, message_of(error)[:1000], out_of_memory=is_out_of_memory(error))
+        if self.timeline.recording:
+            failure.phase = self.timeline.recorder.phase_of(error)
+            failure.step, failure.logger_step = self.timeline.open_step(self._loop.logger_step())
+        return failure
+
+    def finish(self, error: BaseException | None, status: Status | None = None) -> None:
+        """Stop recording, and save the report. With a `status`, this rank is ending early and on its own."""
+        if self._finished:
+            return
+        failure = None if error is None else self.failure(error)
+        self.stop(error)
+        if error is not None:
+            self.output.claim(None)
+        if self.output.is_claimed:
+            together = error is None and status is None
+            self.guard.call("making the report", self._deliver, status or _status_after(error), failure, together)
+
+    def stop(self, error: BaseException | None) -> None:
+        """Stop recording, and release all that the collectors hold."""
+        self._finished = True
+        if error is not None:
+            self.metrics.wake_at = NEVER
+        try:
+            if self.timeline.recording:
+                self.guard.call("ending the last step", self.timeline.stop, error is not None, self.guard)
+        finally:
+            self._notify("stop", error)
+
+    def _deliver(self, status: Status, failure: Failure | None, together: bool) -> None:
+        self.report = self.output.save_final(self.snapshot(status, failure), together)
+        if self._loop.ranks.rank == 0:
+            self._notify("publish", self.report)
+
+    def show(self) -> None:
+        if self.report is not None and (self._loop.ranks.rank == 0 or self.report.status == "failed"):
+            self.guard.call("printing the report", self.output.show, self.report)
+
+    def _save_running(self) -> None:
+        if self.timeline.recording:
+            self.output.save(self.snapshot("running"))
+
+    def snapshot(self, status: Status, failure: Failure | None = None) -> Report:
+        """The report of all that has been recorded so far."""
+        timeline = self.timeline
+        with timeline.recorder.lock:
+            report = summarize(timeline.recorder, timeline.device_ledger, running=timeline.recording)
+        report.status, report.error = status, failure
+        report.stage, report.rank, report.started_at = self._loop.stage, self._loop.ranks.rank, self._began_at
+        report.startup_s = clock() - self.began if self._startup_s is None else self._startup_s
+        self._notify("describe", report)
+        report.artifacts = list(self.output.artifacts)
+        report.warnings = [message[:500] for message in list(self.guard.warnings.values())]
+        report.ranks = [summarize_rank(report)]
+        report.findings = find(report)
+        return report
+
+
+def _status_after(error: BaseException | None) -> Status:
+    if error is None:
+        return "finished"
+    return "interrupted" if isinstance(error, KeyboardInterrupt | SystemExit) else "failed"  # SIGTERM is a SystemExit

@@ -1,0 +1,63 @@
+"""Hands the final report to each of the loop's W&B runs. It never starts or finishes a run."""
+
+import re
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from lightning_prof._switches import switch
+from lightning_prof.collectors.base import Collector
+from lightning_prof.collectors.system import SystemFacts
+from lightning_prof.engine.loop import Logger
+from lightning_prof.engine.output import Output
+from lightning_prof.engine.plan import Plan
+from lightning_prof.recording.timeline import Timeline
+from lightning_prof.render import wandb_content
+from lightning_prof.report.schema import Report, report_stem
+
+
+@dataclass
+class WandbPublisher(Collector):
+    job = "sending the report to W&B"
+
+    runs: Callable[[], Sequence[tuple[Logger, Any]]]
+    plan: Plan
+    facts: SystemFacts
+    timeline: Timeline
+    output: Output
+
+    def _open_runs(self) -> list[tuple[Logger, Any]]:
+        return [(logger, run) for logger, run in self.runs() if not getattr(run, "_is_finished", False)]
+
+    def start(self) -> None:
+        """The config goes first, so that a run that is killed has it too."""
+        experiment = {"experiment": self.plan.experiment} if self.plan.experiment else {}
+        for _, run in self._open_runs():
+            run.config.update({"prof": {"system": asdict(self.facts.system), **experiment}}, allow_val_change=True)
+
+    def publish(self, report: Report) -> None:
+        self.start()  # more may be known by now
+        for logger, run in self._open_runs():
+            run.summary.update(wandb_content.summary(report))
+            # The tables go beside the latest metrics, and leave the run's last step where it was.
+            logger.log_metrics(wandb_content.media(report), self.timeline.last_logger_step)
+            if self.plan.upload_artifacts and switch("LIGHTNING_PROF_UPLOAD") is not False:
+                self._upload(run, report)
+
+    def _upload(self, run: Any, report: Report) -> None:
+        import wandb
+
+        folder, stem = self.output.folder, report_stem(report.stage)
+        names = [name for name in folder.names() if re.fullmatch(rf"{stem}\.(json|html)", name)]
+        names += [artifact.path for artifact in report.artifacts if folder.is_file(artifact.path)]
+        artifact = wandb.Artifact(
+            re.sub(r"[^\w.-]", "-", f"profile-{run.id}-{report.stage}", flags=re.ASCII), "profile"
+        )
+        with tempfile.TemporaryDirectory() as scratch:
+            for name in names:  # through a copy, as the folder may be remote; W&B stages its own at once
+                (copy := Path(scratch, "file")).write_bytes(folder.read(name))
+                artifact.add_file(str(copy), name)
+        if names:
+            run.log_artifact(artifact)

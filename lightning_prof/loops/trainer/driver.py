@@ -1,0 +1,170 @@
+"""Drives a run from the actions that a Trainer reports to its profiler."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, cast
+
+from lightning_prof._origins import is_a
+from lightning_prof._patches import Patches
+from lightning_prof._phases import STAGE_PHASE
+from lightning_prof._report import Report
+from lightning_prof.engine.options import Options
+from lightning_prof.engine.run import Run
+from lightning_prof.loops.trainer.hooks import phase_of_hook, steps_fetch_their_own_batches
+from lightning_prof.loops.trainer.loop import TrainerLoop
+from lightning_prof.loops.trainer.profiler import ActionProfiler, Context, DelegatingProfiler
+from lightning_prof.loops.trainer.wrapping import wrap_trainer
+from lightning_prof.recording.marks import Mark, automatic_phase, phase
+from lightning_prof.report.schema import Status
+
+_HOOK_PREFIX = {"fit": "on_train", "validate": "on_validation", "test": "on_test", "predict": "on_predict"}
+_FETCHES = {
+    "train_dataloader_next": "gradient",
+    "val_next": "validation",
+    "test_next": "test",
+    "predict_next": "predict",
+}
+_BARE_ACTIONS = {"run_training_batch": "gradient", "optimizer_step": "gradient/optimizer"}
+_UNTIMED = nullcontext()
+
+
+class _Calls:
+    """A context made of two callables."""
+
+    __slots__ = ("__enter__", "__exit__")
+
+    def __init__(self, on_enter: Callable[[], object], on_exit: Callable[..., object]) -> None:
+        self.__enter__, self.__exit__ = on_enter, on_exit
+
+
+def _preceded(context: Context, first: Callable[[], object]) -> Context:
+    def on_enter() -> None:
+        first()
+        context.__enter__()
+
+    return cast(Context, _Calls(first if context is _UNTIMED else on_enter, context.__exit__))
+
+
+class TrainerDriver:
+    """One `fit`, `validate`, `test` or `predict` call. `deliver` takes the report, and if a parent awaits it."""
+
+    def __init__(self, trainer: Any, callbacks: Sequence[Options], deliver: Callable[[Report, bool], None]) -> None:
+        if isinstance(trainer.profiler, ActionProfiler):  # this stage was started from inside another
+            trainer.profiler.driver.abandon()
+        self._trainer, self._first_callback, self._deliver = trainer, callbacks[0], deliver
+        self._loop = TrainerLoop(trainer)
+        self._stage = self._loop.stage
+        self._epoch_loop = trainer.fit_loop.epoch_loop
+        self._steps_fetch = self._closed = False
+        self._patches = Patches()
+        self.run = Run(self._loop, callbacks)
+        self._timeline = self.run.timeline
+        kind = ActionProfiler if type(trainer.profiler).__name__ == "PassThroughProfiler" else DelegatingProfiler
+        self._profiler = trainer.profiler = kind(self, trainer.profiler, self._classify)
+        self.run.set_up()
+
+    # The run's life
+
+    def _start(self) -> None:
+        run, timeline = self.run, self._timeline
+        run.claim_folder()
+        self._steps_fetch = steps_fetch_their_own_batches(self._trainer)
+        job = "timing loggers, loaders and epochs"
+        run.guard.call(job, wrap_trainer, self._trainer, self._stage, timeline, self._patches)
+        run.start()
+        if self._stage != "fit":
+            timeline.recorder.enter(automatic_phase(STAGE_PHASE[self._stage]))
+            timeline.begin_epoch(0)
+
+    def finish(self, error: BaseException | None, status: Status | None = None) -> None:
+        had_report = self.run.report is not None
+        self._patches.undo()
+        self._profiler.contexts.clear()
+        self.run.finish(error, status)
+        if self.run.report is not None and not had_report:
+            in_child = is_a(self._trainer.strategy.launcher, "_MultiProcessingLauncher")
+            self._deliver(Report(**vars(self.run.report)), in_child and self._trainer.local_rank == 0)
+
+    def abandon(self) -> None:
+        """End a run whose Trainer has gone on to another stage."""
+        self.finish(None, "finished" if self._timeline.epoch is None else "interrupted")
+        self.close()
+
+    def close(self) -> None:
+        """Give the Trainer its own profiler back, and print the report, now that the progress bar is gone."""
+        self.finish(None, "finished")
+        if self._trainer.profiler is self._profiler:
+            self._trainer.profiler = self._profiler.replaced
+        if not self._closed:
+            self._closed = True
+            self.run.show()
+
+    # Actions
+
+    def _classify(self, action_name: str) -> Context:
+        kind, _, rest = action_name.partition("]")
+        owner, _, hook = rest.rpartition(".")  # a callback's state key may hold dots
+        if kind == "[LightningModule" and hook == "teardown":
+            return _preceded(_UNTIMED, self.close)
+        if hook == f"{_HOOK_PREFIX[self._stage]}_start" and self._is_our_loop() and not self.run.has_started:
+            self._start()
+        if not self._timeline.recording or action_name == "save_checkpoint":
+            return _UNTIMED
+        if action_name == "run_training_epoch":
+            context = cast(Context, _Calls(_UNTIMED.__enter__, self._batches_ended))
+        elif action_name in _BARE_ACTIONS:
+            context = self._timing(automatic_phase(_BARE_ACTIONS[action_name]))
+        elif kind.startswith("[") and hook:
+            context = self._classify_hook(kind[1:], owner, hook)
+        else:  # the user's own `trainer.profiler.profile("name")`
+            return phase(action_name) if action_name.strip("/ ") else _UNTIMED
+        self._profiler.contexts[action_name] = context
+        return context
+
+    def _classify_hook(self, kind: str, owner: str, hook: str) -> Context:
+        prefix, begin_step = _HOOK_PREFIX[self._stage], self._timeline.begin_step
+        if hook in _FETCHES:
+            fetch = self._timing(automatic_phase(f"{_FETCHES[hook]}/data"))
+            return _preceded(fetch, begin_step) if _FETCHES[hook] == STAGE_PHASE[self._stage] else fetch
+        if kind == "Strategy" and hook == f"{prefix}_end":  # the last hook of the loop
+            return _preceded(_UNTIMED, lambda: self.finish(None) if self._is_our_loop() else None)
+        context = self._timing(phase_of_hook(self._trainer, self._stage, kind, owner, hook))
+        if hook == f"{prefix}_batch_start" and self._steps_fetch:
+            return _preceded(context, begin_step)  # the fetch comes later, inside the step
+        if hook == "on_train_batch_end":  # a hook of our own here would cost more than all the rest of this
+            return _preceded(context, self._train_batch_done)
+        return context
+
+    def _timing(self, mark: Mark | None) -> Context:
+        """The Trainer's actions all come on its own thread, so they go straight to the recorder."""
+        if mark is None:
+            return _UNTIMED
+        recorder = self._timeline.recorder
+        return cast(Context, _Calls(partial(recorder.enter, mark), partial(recorder.leave, mark)))
+
+    def _is_our_loop(self) -> bool:
+        """False while a learning-rate or batch-size finder runs a loop of its own, with the callbacks set aside."""
+        return self._first_callback in self._trainer.callbacks
+
+    def _train_batch_done(self) -> None:
+        if self._timeline.span.step is not None:  # each callback's hook comes here
+            return
+        trainer, loop = self._trainer, self._epoch_loop
+        batch = trainer.fit_loop._data_fetcher._batch if self._steps_fetch else loop._results.batch
+        step, every = loop._batches_that_stepped, trainer.log_every_n_steps
+        self._timeline.batch_done(batch, step)
+        # As Lightning decides whether to write to the loggers.
+        if every and ((step + 1) % every == 0 or trainer.should_stop) and not self._is_accumulating():
+            self.run.metrics.write_after_step()
+
+    def evaluation_batch_done(self, batch: Any) -> None:
+        if self._stage != "fit" and self._timeline.recording:
+            self._timeline.batch_done(batch)
+
+    def _is_accumulating(self) -> bool:
+        return bool(self._trainer.lightning_module.automatic_optimization and self._epoch_loop._should_accumulate())
+
+    def _batches_ended(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None and self._timeline.recording:
+            self._timeline.end_step()

@@ -1,0 +1,113 @@
+"""Answers the engine's questions from a Trainer."""
+
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from lightning_prof._errors import Guard
+from lightning_prof._origins import home_of, is_a
+from lightning_prof.collectors.extra_pass import Replay
+from lightning_prof.engine.loop import Ranks
+from lightning_prof.engine.options import Options
+from lightning_prof.loops.trainer.hooks import overrides
+from lightning_prof.loops.trainer.replay import TrainerReplay
+from lightning_prof.report.schema import Stage
+from lightning_prof.report.sections import Settings, System
+
+_BUILDING_HOOKS = ("setup", "configure_model", "on_fit_start", "on_train_start")
+
+
+class TrainerLoop:
+    entry_function: str | None = "_call_and_handle_interrupt"
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._module = trainer.lightning_module
+        self._loop = trainer.fit_loop if trainer.state.fn == "fit" else trainer._active_loop
+        self.stage: Stage = trainer.state.fn.value
+        self.device = trainer.strategy.root_device
+        self.ranks = Ranks(trainer.global_rank, trainer.local_rank, trainer.world_size)
+        self.replay: Replay = TrainerReplay(trainer, self.stage)
+        self.own_profiler = next(
+            (kind for kind in ("PyTorchProfiler", "AdvancedProfiler") if is_a(trainer.profiler, kind)), None
+        )
+        self.is_built = not any(overrides(self._module, hook) for hook in _BUILDING_HOOKS)
+
+    def modules(self) -> Sequence[nn.Module]:
+        return [self._module]
+
+    def parameters(self) -> Iterable[Tensor]:
+        return list(self._module.parameters())
+
+    def optimizers(self) -> Sequence[Any]:
+        return list(self._trainer.optimizers)
+
+    def helpers(self) -> Sequence[object]:
+        callbacks = (one for one in self._trainer.callbacks if not isinstance(one, Options))
+        return [*(one for one in callbacks if not is_a(one, "ProgressBar")), self._trainer.datamodule]
+
+    def method_owners(self) -> Sequence[object]:
+        return [self._module, self._trainer.datamodule]
+
+    def home(self) -> tuple[str, ...]:
+        return home_of(self._module)
+
+    def optimizer_steps(self) -> int:
+        return int(self._trainer.global_step)
+
+    def accumulation(self) -> int:
+        return int(self._trainer.accumulate_grad_batches) if self.stage == "fit" else 1
+
+    def loaders(self) -> Sequence[Any]:
+        return _loaders_of(self._loop)
+
+    def validation_loaders(self) -> Sequence[Any]:
+        return _loaders_of(self._loop.epoch_loop.val_loop) if self.stage == "fit" else []
+
+    def loggers(self) -> Sequence[Any]:
+        return list(self._trainer.loggers) if self.ranks.rank == 0 else []
+
+    def logger_step(self) -> int | None:
+        return int(self._loop.epoch_loop._batches_that_stepped) if self.stage == "fit" else None
+
+    def wandb_runs(self) -> Sequence[tuple[Any, Any]]:
+        # `logger.experiment` would start a run where there is none.
+        return [(one, one._experiment) for one in self.loggers() if is_a(one, "WandbLogger") and one._experiment]
+
+    def folder(self, dirpath: str | None, guard: Guard) -> str:
+        """By default `profile`, beside ModelCheckpoint's default `checkpoints`."""
+        choices = [dirpath or os.path.join(self._trainer.default_root_dir, "profile")]
+        if dirpath is None and self.loggers():
+            guard.call("finding the logger's folder", lambda: choices.append(self._folder_of(self.loggers()[0])))
+        return str(self._trainer.strategy.broadcast(choices[-1]))  # only rank 0's logger knows the run's version
+
+    def _folder_of(self, logger: Any) -> str:
+        root = self._trainer.default_root_dir if logger.save_dir is None else logger.save_dir
+        version = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
+        return os.path.join(root, str(logger.name), version, "profile")
+
+    def barrier(self) -> bool:
+        self._trainer.strategy.barrier()
+        return True
+
+    def describe(self, system: System, settings: Settings) -> None:
+        trainer = self._trainer
+        packages = (kind.__module__.partition(".")[0] for kind in type(trainer).__mro__)
+        system.lightning = sys.modules[
+            "pytorch_lightning" if "pytorch_lightning" in packages else "lightning"
+        ].__version__
+        system.precision, system.strategy = str(trainer.precision), type(trainer.strategy).__name__
+        system.module = type(self._module).__name__
+        if self.stage == "fit":
+            settings.accumulate_grad_batches, settings.log_every_n_steps = (
+                self.accumulation(),
+                trainer.log_every_n_steps,
+            )
+
+
+def _loaders_of(loop: Any) -> list[Any]:
+    combined = getattr(loop, "_combined_loader", None)
+    return list(combined.flattened) if combined is not None else []

@@ -1,0 +1,83 @@
+"""Times the parts of a Trainer's work that no profiler action covers."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch.compiler import is_dynamo_compiling
+
+from lightning_prof._patches import Decorator, Patches, between
+from lightning_prof._phases import STAGE_PHASE, top_of
+from lightning_prof.recording.marks import automatic_phase
+from lightning_prof.recording.recorder import Recorder
+from lightning_prof.recording.timeline import Timeline
+
+_COLLECTIVES = ("barrier", "broadcast", "all_gather", "reduce_boolean_decision")
+
+
+def wrap_trainer(trainer: Any, stage: str, timeline: Timeline, patches: Patches) -> None:
+    wrap = patches.wrap
+    for logger in trainer.loggers:
+        for name in ("log_metrics", "save"):
+            wrap(logger, name, automatic_phase(f"logging/{type(logger).__name__}"))
+    wrap(trainer, "save_checkpoint", automatic_phase("checkpoint"))  # Lightning 2.2 has no action for it
+    if trainer.world_size > 1:
+        as_rank_wait = partial(_as_rank_wait, timeline.recorder)
+        for name in _COLLECTIVES:
+            wrap(trainer.strategy, name, as_rank_wait)
+        # `self.log` remembers `strategy.reduce` and refuses a different one later, so wrap what that calls.
+        for home in {sys.modules[kind.__module__] for kind in type(trainer.strategy).__mro__}:
+            wrap(home, "_sync_ddp_if_available", as_rank_wait)
+        wrap(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", automatic_phase("rank_wait"))
+    if stage == "fit":
+        _wrap_fit(trainer, timeline, patches)
+    else:
+        wrap(trainer._active_loop, "on_run_end", between(timeline.end_step))
+        if stage != "predict":
+            wrap(trainer._results, "_get_cache", _timing_reductions(f"{STAGE_PHASE[stage]}/metrics"))
+
+
+def _wrap_fit(trainer: Any, timeline: Timeline, patches: Patches) -> None:
+    wrap, fit_loop, epoch_loop = patches.wrap, trainer.fit_loop, trainer.fit_loop.epoch_loop
+    wrap(epoch_loop._results, "_get_cache", _timing_reductions("logging/metrics"))
+    wrap(epoch_loop.val_loop._results, "_get_cache", _timing_reductions("validation/metrics"))
+    wrap(fit_loop, "on_advance_start", between(lambda: timeline.begin_epoch(trainer.current_epoch)))
+    wrap(fit_loop, "on_advance_end", between(after=lambda: timeline.end_epoch(epoch_loop._num_ready_batches_reached())))
+    wrap(epoch_loop, "on_run_start", automatic_phase("gradient/data/start"))
+    if trainer.reload_dataloaders_every_n_epochs:
+        wrap(fit_loop, "setup_data", automatic_phase("gradient/data/reload"))
+    wrap(epoch_loop.val_loop, "reset", automatic_phase("validation/data/start"))
+    wrap(epoch_loop.val_loop, "run", automatic_phase("validation"))
+    wrap(epoch_loop.val_loop, "run", between(timeline.end_step))
+    if not trainer.lightning_module.automatic_optimization:
+        wrap(trainer.strategy, "backward", automatic_phase("gradient/backward"))
+        wrap(trainer.precision_plugin, "clip_gradients", automatic_phase("gradient/clip"))
+        for optimizer in trainer.strategy._lightning_optimizers:
+            wrap(optimizer, "zero_grad", automatic_phase("gradient/zero_grad"))
+
+
+def _as_rank_wait(recorder: Recorder, function: Callable[..., Any]) -> Callable[..., Any]:
+    waiting = automatic_phase("rank_wait")(function)
+
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        # Waiting for rank 0 to write a checkpoint is the checkpoint's cost.
+        saving = not is_dynamo_compiling() and top_of(recorder.current.path) == "checkpoint"
+        return (function if saving else waiting)(*args, **kwargs)
+
+    return wrapped
+
+
+def _timing_reductions(path: str) -> Decorator:
+    """Times `compute` of what `self.log` holds, which runs in whichever hook first reads an epoch's metrics."""
+
+    def decorate(read: Callable[..., Any]) -> Callable[..., Any]:
+        timed = automatic_phase(path)(read)
+
+        def wrapped(metric: Any, on_step: bool) -> Any:
+            computes = not on_step and metric.meta.on_epoch and metric._computed is None
+            return (timed if computes else read)(metric, on_step)
+
+        return wrapped
+
+    return decorate
