@@ -42,7 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
     with redirect_stdout(sys.stderr):  # the user's module may print
         if _is_for_lightning_cli(config):
             from lightning_prof.cli.training import build
-            from lightning_prof.preflight._experiment import estimate_experiment
+            from lightning_prof.preflight.lightning_cli import estimate_experiment
 
             result = estimate_experiment(config, build, arguments.gpu)
         else:

@@ -1,1 +1,1 @@
-"""The estimator and the GPU table. Nothing is imported here, so that the table loads without torch."""
+"""Estimates the memory and speed of a run before it starts. `estimator.py` is the place to begin reading."""

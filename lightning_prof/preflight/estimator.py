@@ -10,15 +10,15 @@ from torch import nn
 
 from lightning_prof._errors import InputError
 from lightning_prof.hardware.gpus import Gpu, all_gpus, find_gpu, named_gpu
-from lightning_prof.preflight import _caveats
-from lightning_prof.preflight._copies import batch_tensors, tokens_per_sample
-from lightning_prof.preflight._hf_config import read_hf_config
-from lightning_prof.preflight._isolation import isolated
-from lightning_prof.preflight._planner import Planner, Subject
-from lightning_prof.preflight._setup import Setup, checked_precision, checked_strategy, whole_number
-from lightning_prof.preflight._speed import NoSpeedError, step_seconds
-from lightning_prof.preflight._trace import lightning_of
+from lightning_prof.preflight.display import caveats
+from lightning_prof.preflight.huggingface.config import read_hf_config
 from lightning_prof.preflight.result import Estimate, GpuFit, Memory, Range
+from lightning_prof.preflight.settings import Setup, checked_precision, checked_strategy, whole_number
+from lightning_prof.preflight.sizing.planner import Planner, TrainingJob
+from lightning_prof.preflight.sizing.speed import NoSpeedError, step_seconds
+from lightning_prof.preflight.tracing.copies import batch_tensors, tokens_per_sample
+from lightning_prof.preflight.tracing.isolation import isolated
+from lightning_prof.preflight.tracing.trace import lightning_of
 
 __all__ = ["estimate"]
 
@@ -73,13 +73,13 @@ def estimate(
     )
     name = type(module).__name__
     tokens = tokens_per_sample(batch, dimension)
-    subject = Subject(name, lambda _: module, batch, setup.batch_size, tokens, datamodule, dimension)
+    subject = TrainingJob(name, lambda _: module, batch, setup.batch_size, tokens, datamodule, dimension)
     return _estimate(subject, setup, *target, notes=[] if given in sizes else [unlike])
 
 
 def estimate_hf(config: Mapping[str, Any], gpu: str | None = None) -> Estimate:
     """The command's estimate for a short config. `gpu` wins over the config's own."""
-    from lightning_prof.preflight._hf_model import HfModel
+    from lightning_prof.preflight.huggingface.model import HfModel
 
     job = read_hf_config(config)
     target = _target(job.gpu if gpu is None else gpu)
@@ -91,7 +91,7 @@ def estimate_hf(config: Mapping[str, Any], gpu: str | None = None) -> Estimate:
         notes = [f"Whether the model can run at all: {too_long}."] if too_long else []
         if getattr(model.config, "quantization_config", None):
             notes.append("The quantization_config in config.json: set quantization to estimate a quantized run.")
-        subject = Subject(job.model, model.module, model.batch(), 1, job.seq_len)
+        subject = TrainingJob(job.model, model.module, model.batch(), 1, job.seq_len)
         try:
             return _estimate(subject, job.setup, *target, auto_batch_size=job.auto_batch_size, notes=notes)
         except InputError as error:
@@ -131,7 +131,7 @@ def _can_run(gpu: Gpu, setup: Setup) -> bool:
 
 
 def _estimate(
-    subject: Subject,
+    subject: TrainingJob,
     setup: Setup,
     gpu: Gpu | None,
     source: str,
@@ -179,7 +179,7 @@ def _estimate(
         recommended_batch_size=recommended,
         gpus=[_gpu_fit(planner, setup, each) for each in large_enough if _can_run(each, setup)],
         remedies=remedies,
-        traced=list(_caveats.traced(trace, setup)),
-        modelled=list(_caveats.modelled(trace, setup, cuda, bool(planner.extrapolates))),
-        left_out=[*_caveats.left_out(trace, setup, cuda), *left_out, *planner.problems],
+        traced=list(caveats.traced(trace, setup)),
+        modelled=list(caveats.modelled(trace, setup, cuda, bool(planner.extrapolates))),
+        left_out=[*caveats.left_out(trace, setup, cuda), *left_out, *planner.problems],
     )

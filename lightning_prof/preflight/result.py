@@ -75,7 +75,7 @@ class Estimate:
         return {"schema": 1, **dataclasses.asdict(self)}
 
     def __rich__(self) -> Any:
-        from lightning_prof.preflight._panels import panels
+        from lightning_prof.preflight.display.panels import panels
 
         return panels(self)
 
@@ -83,6 +83,6 @@ class Estimate:
         return {"text/plain": str(self), "text/html": f'<pre style="line-height:1.2">{html.escape(str(self))}</pre>'}
 
     def __str__(self) -> str:
-        from lightning_prof.preflight._panels import as_text
+        from lightning_prof.preflight.display.panels import as_text
 
         return as_text(self)

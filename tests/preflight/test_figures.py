@@ -10,8 +10,8 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from lightning_prof.preflight import _depth
 from lightning_prof.preflight.estimator import estimate
+from lightning_prof.preflight.sizing import depth
 from tests.preflight.modules import WEIGHT_BYTES, WIDTH, Stepper, rows, stack
 
 
@@ -123,7 +123,7 @@ def test_shallow_copies_give_the_whole_models_figures_or_are_not_used(monkeypatc
     if not uniform:
         module.network[-1] = nn.Sequential(nn.Linear(WIDTH, 4096), nn.GELU(), nn.Linear(4096, WIDTH))
     quick = estimate(module, batch, gpu="1GB")
-    monkeypatch.setattr(_depth, "_WORTHWHILE_DEPTH", 100)
+    monkeypatch.setattr(depth, "_WORTHWHILE_DEPTH", 100)
     slow = estimate(module, batch, gpu="1GB")
     assert any("shallow" in line for line in quick.modelled) == uniform
     assert len(quick.remedies) > 3

@@ -13,15 +13,15 @@ from numpy.typing import NDArray
 from torch import nn
 
 from lightning_prof._errors import InputError
-from lightning_prof.preflight._blame import untraceable
-from lightning_prof.preflight._copies import blank_new_weights, copy_module
-from lightning_prof.preflight._cuda_kernels import cuda_kernels
-from lightning_prof.preflight._isolation import isolated
-from lightning_prof.preflight._layers import checkpoint_blocks, quantize, repeated_blocks
-from lightning_prof.preflight._ledger import Kernel, Ledger
-from lightning_prof.preflight._setup import Setup
-from lightning_prof.preflight._shapes import Shapes
-from lightning_prof.preflight._weightless import Weightless
+from lightning_prof.preflight.settings import Setup
+from lightning_prof.preflight.tracing.copies import blank_new_weights, copy_module
+from lightning_prof.preflight.tracing.cuda_kernels import cuda_kernels
+from lightning_prof.preflight.tracing.errors import untraceable
+from lightning_prof.preflight.tracing.isolation import isolated
+from lightning_prof.preflight.tracing.layers import checkpoint_blocks, quantize, repeated_blocks
+from lightning_prof.preflight.tracing.operator_log import Kernel, OperatorLog
+from lightning_prof.preflight.tracing.shapes import Shapes
+from lightning_prof.preflight.tracing.weightless import Weightless
 
 _WEIGHT_TYPES = {"bf16-true": torch.bfloat16, "16-true": torch.float16, "64-true": torch.float64}
 _CUDA_BLOCK_BYTES = 512
@@ -86,7 +86,7 @@ class _Run:
 
     def __init__(self, choices: Setup, mode: Weightless, cuda: bool) -> None:
         self.choices, self.mode, self.cuda = choices, mode, cuda
-        self.ledger = Ledger(cuda)
+        self.operator_log = OperatorLog(cuda)
         # The optimizer's state exists only from the second update, and old gradients live through its forward.
         self.batches = 2 * min(choices.accumulate_grad_batches, 2)
         self.ran_backward = False
@@ -98,10 +98,10 @@ class _Run:
             checkpoint_blocks(module)
         if self.choices.quantization != "none":
             for weight, size in quantize(module, int(self.choices.quantization[0])):
-                self.ledger.label([weight], "weights", size)
+                self.operator_log.label([weight], "weights", size)
         for name, tensor in (*module.named_parameters(), *module.named_buffers()):
-            self.ledger.label([tensor], "lora" if _is_lora(name) else "weights")
-        self.mode.observer = self.ledger.observe
+            self.operator_log.label([tensor], "lora" if _is_lora(name) else "weights")
+        self.mode.observer = self.operator_log.observe
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         for group in (group for optimizer in trainer.optimizers for group in optimizer.param_groups):
@@ -110,41 +110,41 @@ class _Run:
                 group["foreach"] = "beta2_decay" not in group and not group.get("differentiable")
 
     def on_train_batch_start(self, trainer: Any, module: Any, *_: Any) -> None:
-        self.ledger.enter("forward")
-        self.ledger.kernels, self.ledger.flops.total = [], 0
+        self.operator_log.enter("forward")
+        self.operator_log.kernels, self.operator_log.flops.total = [], 0
 
     def on_before_backward(self, trainer: Any, module: Any, *_: Any) -> None:
-        self.ledger.enter("backward")
+        self.operator_log.enter("backward")
 
     def on_after_backward(self, trainer: Any, module: Any) -> None:
         gradients = [parameter.grad for parameter in module.parameters() if parameter.grad is not None]
         self.ran_backward |= bool(gradients)
-        self.ledger.label(gradients, "gradients")
-        self.ledger.enter("forward")  # of another loss, under manual optimization
+        self.operator_log.label(gradients, "gradients")
+        self.operator_log.enter("forward")  # of another loss, under manual optimization
 
     def on_before_optimizer_step(self, trainer: Any, module: Any, *_: Any) -> None:
         self.on_after_backward(trainer, module)  # the step may have called backward itself
-        self.ledger.enter("optimizer")
+        self.operator_log.enter("optimizer")
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, index: int) -> None:
-        ledger = self.ledger
+        log = self.operator_log
         for optimizer in trainer.optimizers:
-            ledger.label([list(state.values()) for state in optimizer.state.values()], "optimizer")
-        ledger.enter("forward")
+            log.label([list(state.values()) for state in optimizer.state.values()], "optimizer")
+        log.enter("forward")
         if index + 1 < self.batches:
             return
         self.result = Trace(
-            timelines=ledger.timelines(_CUDA_BLOCK_BYTES if self.cuda else 1),
-            operators=ledger.operators,
-            stage_starts=ledger.stage_starts,
-            stage_names=ledger.stage_names,
-            kernels=ledger.kernels,
-            flops=ledger.flops.total,
+            timelines=log.timelines(_CUDA_BLOCK_BYTES if self.cuda else 1),
+            operators=log.operators,
+            stage_starts=log.stage_starts,
+            stage_names=log.stage_names,
+            kernels=log.kernels,
+            flops=log.flops.total,
             parameters=sum(parameter.numel() for parameter in module.parameters()),
             trainable_parameters=sum(each.numel() for each in module.parameters() if each.requires_grad),
             block_bytes=_block_bytes(module),
             trainable_bytes=sum(each.nbytes for each in module.parameters() if each.requires_grad),
-            uncounted=ledger.flops.uncounted,
+            uncounted=log.flops.uncounted,
             guessed_lines=list(self.mode.guesses),
             ran_backward=self.ran_backward,
             has_lbfgs=any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in trainer.optimizers),

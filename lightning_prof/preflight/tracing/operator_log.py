@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lightning_prof.preflight._operators import Traits, traits
+from lightning_prof.preflight.tracing.operators import Traits, traits
 from lightning_prof.tensors.flops import FlopTally
 from lightning_prof.tensors.storages import StorageTally, storages_of, tensors_in
 
@@ -39,7 +39,7 @@ class Kernel(NamedTuple):
     in_optimizer: bool
 
 
-class Ledger(StorageTally):
+class OperatorLog(StorageTally):
     def __init__(self, cuda: bool) -> None:
         super().__init__()
         self.cuda = cuda

@@ -10,8 +10,8 @@ import torch
 from lightning.pytorch import LightningModule
 
 from lightning_prof._errors import InputError, did_you_mean
-from lightning_prof.preflight._optimizers import make_optimizer
-from lightning_prof.preflight._setup import Lora, Setup
+from lightning_prof.preflight.huggingface.optimizers import make_optimizer
+from lightning_prof.preflight.settings import Lora, Setup
 
 _MAX_CONFIG_BYTES = 2**24
 _MAX_LAYERS = 1024

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from lightning_prof._errors import InputError, did_you_mean
-from lightning_prof.preflight._optimizers import checked_optimizer
-from lightning_prof.preflight._setup import Lora, Setup, checked_precision, checked_strategy, one_of, whole_number
+from lightning_prof.preflight.huggingface.optimizers import checked_optimizer
+from lightning_prof.preflight.settings import Lora, Setup, checked_precision, checked_strategy, one_of, whole_number
 
 _DEFAULTS = {
     "model": None,

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 
 from lightning_prof._errors import InputError
-from lightning_prof.preflight._shapes import CPU, Shapes
+from lightning_prof.preflight.tracing.shapes import CPU, Shapes
 from lightning_prof.tensors.batches import SampleAxis
 from lightning_prof.tensors.copies import CopyTensorsWith
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_prof.preflight._ledger import PARTS
-from lightning_prof.preflight._setup import Setup
-from lightning_prof.preflight._trace import Trace
+from lightning_prof.preflight.settings import Setup
+from lightning_prof.preflight.tracing.operator_log import PARTS
+from lightning_prof.preflight.tracing.trace import Trace
 
 _SHARDED = ("weights", "lora", "gradients", "optimizer", "optimizer_temporaries")
 _RESIDENT = ("weights", "lora", "optimizer")

@@ -4,9 +4,9 @@ import torch
 
 from lightning_prof.hardware.device import products_use_tf32
 from lightning_prof.hardware.gpus import Gpu
-from lightning_prof.preflight._ledger import Kernel
-from lightning_prof.preflight._setup import Setup
-from lightning_prof.preflight._trace import Trace
+from lightning_prof.preflight.settings import Setup
+from lightning_prof.preflight.tracing.operator_log import Kernel
+from lightning_prof.preflight.tracing.trace import Trace
 
 # The share of the roofline that eager training reaches. The same for every model and GPU.
 SLOWEST, FASTEST = 0.4, 0.79

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from lightning_prof._units import size
-from lightning_prof.preflight._memory import FRAGMENTATION, context_bytes
-from lightning_prof.preflight._setup import Setup
-from lightning_prof.preflight._speed import FASTEST, SLOWEST
-from lightning_prof.preflight._trace import Trace
+from lightning_prof.preflight.settings import Setup
+from lightning_prof.preflight.sizing.memory import FRAGMENTATION, context_bytes
+from lightning_prof.preflight.sizing.speed import FASTEST, SLOWEST
+from lightning_prof.preflight.tracing.trace import Trace
 
 
 def _some(names: list[str]) -> str:

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import nn
 
-from lightning_prof.preflight._layers import repeated_blocks
-from lightning_prof.preflight._trace import Trace
+from lightning_prof.preflight.tracing.layers import repeated_blocks
+from lightning_prof.preflight.tracing.trace import Trace
 
 DEPTHS = (2, 4)  # even, for models whose layers alternate
 _WORTHWHILE_DEPTH = 12

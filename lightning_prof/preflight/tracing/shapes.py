@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._pytree import tree_map_only
 
-from lightning_prof.preflight._operators import traits
+from lightning_prof.preflight.tracing.operators import traits
 
 CPU = torch.device("cpu")
 _META = torch.device("meta")

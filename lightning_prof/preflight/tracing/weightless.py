@@ -11,9 +11,9 @@ from torch._subclasses.fake_tensor import DynamicOutputShapeException, FakeTenso
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from lightning_prof.preflight._blame import OperatorError, caller, is_framework
-from lightning_prof.preflight._operators import traits
-from lightning_prof.preflight._shapes import CPU, Shapes
+from lightning_prof.preflight.tracing.errors import OperatorError, caller, is_framework
+from lightning_prof.preflight.tracing.operators import traits
+from lightning_prof.preflight.tracing.shapes import CPU, Shapes
 from lightning_prof.tensors.storages import StorageTally, storages_of, tensors_in
 
 aten = torch.ops.aten

@@ -11,12 +11,12 @@ from lightning.pytorch import Trainer
 from torch import nn
 
 from lightning_prof._errors import InputError, did_you_mean
-from lightning_prof.preflight._blame import failure
-from lightning_prof.preflight._isolation import isolated
-from lightning_prof.preflight._setup import whole_number
-from lightning_prof.preflight._trace import lightning_of
 from lightning_prof.preflight.estimator import estimate
 from lightning_prof.preflight.result import Estimate
+from lightning_prof.preflight.settings import whole_number
+from lightning_prof.preflight.tracing.errors import failure
+from lightning_prof.preflight.tracing.isolation import isolated
+from lightning_prof.preflight.tracing.trace import lightning_of
 from lightning_prof.tensors.batches import full_batch_size
 
 _REAL_WEIGHT_BYTES = 2**28  # a small model stays real: its data may come from running it

@@ -10,14 +10,14 @@ from torch import nn
 
 from lightning_prof._errors import InputError
 from lightning_prof.hardware.gpus import Gpu
-from lightning_prof.preflight._blame import without_advice
-from lightning_prof.preflight._copies import copy_batch
-from lightning_prof.preflight._depth import DEPTHS, deepest_stacks, extrapolated
-from lightning_prof.preflight._memory import Footprint, footprint
-from lightning_prof.preflight._setup import MAX_BATCH_SIZE, Lora, Setup
-from lightning_prof.preflight._shapes import Shapes
-from lightning_prof.preflight._trace import Trace, trace
 from lightning_prof.preflight.result import Remedy
+from lightning_prof.preflight.settings import MAX_BATCH_SIZE, Lora, Setup
+from lightning_prof.preflight.sizing.depth import DEPTHS, deepest_stacks, extrapolated
+from lightning_prof.preflight.sizing.memory import Footprint, footprint
+from lightning_prof.preflight.tracing.copies import copy_batch
+from lightning_prof.preflight.tracing.errors import without_advice
+from lightning_prof.preflight.tracing.shapes import Shapes
+from lightning_prof.preflight.tracing.trace import Trace, trace
 
 _MAX_SEARCH_TRACES = 6
 _DEVICE_COUNTS = (2, 4, 8, 16, 32, 64)
@@ -26,7 +26,7 @@ _Change = tuple[str, dict[str, Any]]  # in words, and as fields of Setup
 
 
 @dataclass(frozen=True)
-class Subject:
+class TrainingJob:
     """What is trained, and on what."""
 
     name: str
@@ -39,8 +39,8 @@ class Subject:
 
 
 class Planner:
-    def __init__(self, subject: Subject, cuda: bool) -> None:
-        self.subject, self.cuda = subject, cuda
+    def __init__(self, job: TrainingJob, cuda: bool) -> None:
+        self.job, self.cuda = job, cuda
         self.problems: list[str] = []  # variations that could not be traced
         self.extrapolates: bool | None = None  # settled when the first variation is asked for
         self._shapes = Shapes()
@@ -48,13 +48,13 @@ class Planner:
 
     def trace(self, setup: Setup, depth: int | None = None) -> Trace:
         """Of the whole model, or of one with only `depth` of its repeated blocks."""
-        setup, subject = _on_one_device(setup), self.subject
+        setup, job = _on_one_device(setup), self.job
         if (setup, depth) not in self._traces:
-            module = subject.module(setup)
+            module = job.module(setup)
             without = {block for stack in deepest_stacks(module) for block in stack[depth:]} if depth else set()
-            sizes = (subject.batch_size, setup.batch_size, subject.sample_dimension)
-            make_batch = partial(copy_batch, subject.batch, self._shapes, *sizes)
-            result = trace(module, make_batch, setup, self._shapes, self.cuda, subject.datamodule, without)
+            sizes = (job.batch_size, setup.batch_size, job.sample_dimension)
+            make_batch = partial(copy_batch, job.batch, self._shapes, *sizes)
+            result = trace(module, make_batch, setup, self._shapes, self.cuda, job.datamodule, without)
             self._traces[setup, depth] = result
         return self._traces[setup, depth]
 
@@ -73,7 +73,7 @@ class Planner:
         return self.footprint(setup)
 
     def _extrapolated(self, setup: Setup) -> Footprint | None:
-        stacks = deepest_stacks(self.subject.module(setup))
+        stacks = deepest_stacks(self.job.module(setup))
         try:
             if stacks:
                 shallow, deeper = (self.trace(setup, depth) for depth in DEPTHS)

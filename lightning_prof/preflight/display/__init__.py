@@ -1,0 +1,1 @@
+"""Puts an estimate into sentences and panels."""

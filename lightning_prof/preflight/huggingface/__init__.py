@@ -1,0 +1,1 @@
+"""Estimates a Hugging Face model from a short config, with no weights and no code from the user."""
