@@ -9,16 +9,18 @@ import torch
 from torch import nn
 
 from lightning_prof._errors import InputError
+from lightning_prof.hardware.device import current_gpu
 from lightning_prof.hardware.gpus import Gpu, all_gpus, find_gpu, named_gpu
 from lightning_prof.preflight.display import caveats
 from lightning_prof.preflight.huggingface.config import read_hf_config
 from lightning_prof.preflight.result import Estimate, GpuFit, Memory, Range
 from lightning_prof.preflight.settings import Setup, checked_precision, checked_strategy, whole_number
-from lightning_prof.preflight.sizing.planner import Planner, TrainingJob
+from lightning_prof.preflight.sizing.planner import Planner
 from lightning_prof.preflight.sizing.speed import NoSpeedError, step_seconds
-from lightning_prof.preflight.tracing.copies import batch_tensors, tokens_per_sample
+from lightning_prof.preflight.tracing.copies import first_tensor
 from lightning_prof.preflight.tracing.isolation import isolated
-from lightning_prof.preflight.tracing.trace import lightning_of
+from lightning_prof.preflight.tracing.trace import TrainingJob, lightning_of
+from lightning_prof.tensors.batches import SampleAxis, find_sample_axis
 
 __all__ = ["estimate"]
 
@@ -57,24 +59,31 @@ def estimate(
     module = getattr(module, "_orig_mod", module)  # inside torch.compile's wrapper
     lightning_of(module)
     target = _target(gpu)
-    tensors = batch_tensors(batch)
-    if not tensors or not len(tensors[0]):
+    first = first_tensor(batch)
+    if first is None or not len(first):
         raise InputError("the batch holds no tensor of samples. Pass one batch, such as next(iter(dataloader)).")
-    sizes = tensors[0].shape[:2]
-    given = sizes[0] if batch_size is None else whole_number("batch_size", batch_size)
-    dimension = sizes.index(given) if given in sizes else 0
-    unlike = f"The batch size of {given:,}: the figures take the first tensor's {sizes[0]:,} rows as the samples."
+    given = len(first) if batch_size is None else whole_number("batch_size", batch_size)
+    axis = find_sample_axis(first, given)
+    size = axis.count_samples(first)
+    unlike = f"The batch size of {given:,}: the figures take the first tensor's {size:,} rows as the samples."
     setup = Setup(
-        batch_size=sizes[dimension],
+        batch_size=size,
         precision=checked_precision(precision),
         devices=whole_number("devices", devices),
         strategy=checked_strategy(strategy),
         accumulate_grad_batches=whole_number("accumulate_grad_batches", accumulate_grad_batches),
     )
-    name = type(module).__name__
-    tokens = tokens_per_sample(batch, dimension)
-    subject = TrainingJob(name, lambda _: module, batch, setup.batch_size, tokens, datamodule, dimension)
-    return _estimate(subject, setup, *target, notes=[] if given in sizes else [unlike])
+    tokens = _tokens_per_sample(batch, first, axis.dimension)
+    job = TrainingJob(type(module).__name__, lambda _: module, batch, size, axis, tokens, datamodule)
+    return _estimate(job, setup, *target, notes=[] if size == given else [unlike])
+
+
+def _tokens_per_sample(batch: Any, first: torch.Tensor, dimension: int) -> int | None:
+    """From `input_ids`, or else from a first tensor that is a matrix of token ids."""
+    ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
+    if isinstance(ids, torch.Tensor):
+        return ids.numel() // max(ids.shape[min(dimension, ids.dim() - 1)], 1)
+    return first.shape[1 - dimension] if first.dim() == 2 and first.dtype in (torch.int32, torch.int64) else None
 
 
 def estimate_hf(config: Mapping[str, Any], gpu: str | None = None) -> Estimate:
@@ -91,9 +100,9 @@ def estimate_hf(config: Mapping[str, Any], gpu: str | None = None) -> Estimate:
         notes = [f"Whether the model can run at all: {too_long}."] if too_long else []
         if getattr(model.config, "quantization_config", None):
             notes.append("The quantization_config in config.json: set quantization to estimate a quantized run.")
-        subject = TrainingJob(job.model, model.module, model.batch(), 1, job.seq_len)
+        training = TrainingJob(job.model, model.module, model.batch(), 1, SampleAxis(), job.seq_len)
         try:
-            return _estimate(subject, job.setup, *target, auto_batch_size=job.auto_batch_size, notes=notes)
+            return _estimate(training, job.setup, *target, auto_batch_size=job.auto_batch_size, notes=notes)
         except InputError as error:
             if too_long and error.__cause__:  # the model itself failed
                 raise InputError(f"{too_long}. Lower seq_len.") from error
@@ -106,16 +115,16 @@ def _target(name: str | None) -> tuple[Gpu | None, str]:
         return Gpu(_CPU, psutil.virtual_memory().total), "named"
     if name is not None:
         return named_gpu(str(name)), "named"
-    if not torch.cuda.is_available():
+    if (device := current_gpu()) is None:
         return None, "assumed"
-    found = torch.cuda.get_device_properties(torch.cuda.current_device())
-    return replace(find_gpu(found.name) or Gpu(found.name, 0), memory_bytes=found.total_memory), "detected"
+    known = find_gpu(device.name()) or Gpu(device.name(), 0)
+    return replace(known, memory_bytes=device.total_bytes()), "detected"
 
 
 def _rates(planner: Planner, setup: Setup, gpu: Gpu) -> tuple[Range, Range | None]:
     shortest_s, longest_s = step_seconds(planner.trace(setup), setup, gpu)
     samples = Range(setup.batch_size / longest_s, setup.batch_size / shortest_s)
-    tokens = planner.subject.tokens_per_sample
+    tokens = planner.job.tokens_per_sample
     return samples, Range(samples.low * tokens, samples.high * tokens) if tokens else None
 
 
@@ -131,7 +140,7 @@ def _can_run(gpu: Gpu, setup: Setup) -> bool:
 
 
 def _estimate(
-    subject: TrainingJob,
+    job: TrainingJob,
     setup: Setup,
     gpu: Gpu | None,
     source: str,
@@ -139,7 +148,7 @@ def _estimate(
     notes: Sequence[str] = (),
 ) -> Estimate:
     cuda = gpu is None or gpu.name != _CPU
-    planner, left_out = Planner(subject, cuda), list(notes)
+    planner, left_out = Planner(job, cuda), list(notes)
     recommended = planner.largest_batch_size(setup, gpu.memory_bytes) if gpu else None
     if auto_batch_size:
         setup = replace(setup, batch_size=recommended or 1)
@@ -158,7 +167,7 @@ def _estimate(
     remedies = planner.remedies(setup, gpu, recommended) if gpu and not fits else []
 
     return Estimate(
-        model=subject.name,
+        model=job.name,
         parameters=trace.parameters,
         trainable_parameters=trace.trainable_parameters,
         batch_size=setup.batch_size,

@@ -11,10 +11,11 @@ from lightning.pytorch import Trainer
 from torch import nn
 
 from lightning_prof._errors import InputError, did_you_mean
+from lightning_prof.hardware.device import cuda_device_count
 from lightning_prof.preflight.estimator import estimate
 from lightning_prof.preflight.result import Estimate
 from lightning_prof.preflight.settings import whole_number
-from lightning_prof.preflight.tracing.errors import failure
+from lightning_prof.preflight.tracing.errors import place_and_cause
 from lightning_prof.preflight.tracing.isolation import isolated
 from lightning_prof.preflight.tracing.trace import lightning_of
 from lightning_prof.tensors.batches import full_batch_size
@@ -51,7 +52,7 @@ def _device_count(value: Any) -> int:
     if isinstance(value, list):
         return max(len(value), 1)
     if value is None or str(value) in ("auto", "-1"):
-        return max(torch.cuda.device_count(), 1)
+        return max(cuda_device_count(), 1)
     return whole_number("trainer.devices", value)
 
 
@@ -96,7 +97,7 @@ def _first_batch(experiment: Any) -> tuple[Any, int | None]:
     except InputError:
         raise
     except Exception as error:
-        raise InputError(f"the first batch could not be loaded{failure(error)}.") from error
+        raise InputError(f"the first batch could not be loaded{place_and_cause(error)}.") from error
 
 
 def estimate_experiment(config: Mapping[str, Any], build: Callable[[dict[str, Any]], Any], gpu: str | None) -> Estimate:

@@ -205,6 +205,18 @@ def test_metrics_that_keep_lists(kind):
     assert traced(module, (rows(), torch.arange(8))).memory.gradients_bytes == WEIGHT_BYTES
 
 
+def test_the_modules_own_metrics_are_not_updated():
+    def step(module, batch):
+        outputs = module.network(batch)
+        module.metric.update(outputs[:, :8], torch.arange(8))
+        return outputs.sum()
+
+    module = Stepper(step)
+    module.metric = torchmetrics.AUROC("multiclass", num_classes=8)
+    traced(module)
+    assert module.metric.preds == []
+
+
 def test_mixup():
     def step(module, batch):
         share = torch.distributions.Beta(0.2, 0.2).sample()

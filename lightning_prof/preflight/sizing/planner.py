@@ -1,12 +1,10 @@
 """Traces variations of a run, to find the largest batch that fits and the changes that would make it fit."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from torch import nn
 
 from lightning_prof._errors import InputError
 from lightning_prof.hardware.gpus import Gpu
@@ -14,28 +12,14 @@ from lightning_prof.preflight.result import Remedy
 from lightning_prof.preflight.settings import MAX_BATCH_SIZE, Lora, Setup
 from lightning_prof.preflight.sizing.depth import DEPTHS, deepest_stacks, extrapolated
 from lightning_prof.preflight.sizing.memory import Footprint, footprint
-from lightning_prof.preflight.tracing.copies import copy_batch
-from lightning_prof.preflight.tracing.errors import without_advice
+from lightning_prof.preflight.tracing.errors import ADVICE
 from lightning_prof.preflight.tracing.shapes import Shapes
-from lightning_prof.preflight.tracing.trace import Trace, trace
+from lightning_prof.preflight.tracing.trace import Trace, TrainingJob, trace
 
 _MAX_SEARCH_TRACES = 6
 _DEVICE_COUNTS = (2, 4, 8, 16, 32, 64)
 
 _Change = tuple[str, dict[str, Any]]  # in words, and as fields of Setup
-
-
-@dataclass(frozen=True)
-class TrainingJob:
-    """What is trained, and on what."""
-
-    name: str
-    module: Callable[[Setup], nn.Module]
-    batch: Any
-    batch_size: int
-    tokens_per_sample: int | None
-    datamodule: Any = None
-    sample_dimension: int = 0
 
 
 class Planner:
@@ -48,14 +32,11 @@ class Planner:
 
     def trace(self, setup: Setup, depth: int | None = None) -> Trace:
         """Of the whole model, or of one with only `depth` of its repeated blocks."""
-        setup, job = _on_one_device(setup), self.job
+        setup = _on_one_device(setup)
         if (setup, depth) not in self._traces:
-            module = job.module(setup)
-            without = {block for stack in deepest_stacks(module) for block in stack[depth:]} if depth else set()
-            sizes = (job.batch_size, setup.batch_size, job.sample_dimension)
-            make_batch = partial(copy_batch, job.batch, self._shapes, *sizes)
-            result = trace(module, make_batch, setup, self._shapes, self.cuda, job.datamodule, without)
-            self._traces[setup, depth] = result
+            stacks = deepest_stacks(self.job.module(setup)) if depth else []
+            without = {block for stack in stacks for block in stack[depth:]}
+            self._traces[setup, depth] = trace(self.job, setup, self._shapes, self.cuda, without)
         return self._traces[setup, depth]
 
     def footprint(self, setup: Setup) -> Footprint:
@@ -63,7 +44,7 @@ class Planner:
 
     def _variation(self, setup: Setup) -> Footprint:
         """From shallow copies, if they predicted the whole model's first trace."""
-        if self._traces and (_on_one_device(setup), None) not in self._traces:
+        if (_on_one_device(setup), None) not in self._traces:
             if self.extrapolates is None:
                 first, _ = next(iter(self._traces))
                 predicted, needs = self._extrapolated(first), self.footprint(first).stage_needs
@@ -96,7 +77,9 @@ class Planner:
             try:
                 tried[size] = self._variation(replace(setup, batch_size=size))
             except InputError as error:
-                self.problems.append(f"Batch size {size:,}, so the search stopped there: {without_advice(error)}")
+                self.problems.append(
+                    f"Batch size {size:,}, so the search stopped there: {str(error).removesuffix(ADVICE)}"
+                )
                 return fitting or None
 
     def remedies(self, setup: Setup, gpu: Gpu, batch_size: int | None) -> list[Remedy]:
@@ -123,7 +106,7 @@ class Planner:
         try:
             used = self._variation(replace(setup, **fields))
         except InputError as error:
-            self.problems.append(f"The option of {words}: {without_advice(error)}")
+            self.problems.append(f"The option of {words}: {error}".removesuffix(ADVICE))
             return None
         return Remedy(words, used.peak_bytes, used.allowance_bytes, used.needed_bytes <= gpu.memory_bytes)
 

@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from lightning_utilities.core.rank_zero import rank_zero_only
 
+from lightning_prof.tensors.randomness import random_state_kept
+
 
 def _restore_environment(saved: dict[str, str]) -> None:
     for name in os.environ.keys() - saved.keys():
@@ -23,9 +25,7 @@ def isolated() -> Iterator[None]:
     """Random states start from a fixed seed, so that an estimate repeats. Warnings and logs of the run are dropped."""
     with ExitStack() as stack:
         stack.callback(_restore_environment, dict(os.environ))
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
-        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        stack.enter_context(random_state_kept())
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         stack.callback(setattr, rank_zero_only, "rank", getattr(rank_zero_only, "rank", 0))
         stack.callback(logging.disable, logging.root.manager.disable)

@@ -9,8 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lightning_prof.preflight.tracing.operators import Traits, traits
 from lightning_prof.tensors.flops import FlopTally
+from lightning_prof.tensors.operators import Traits, traits
 from lightning_prof.tensors.storages import StorageTally, storages_of, tensors_in
 
 aten = torch.ops.aten
@@ -146,7 +146,7 @@ def _is_awkward(kind: Traits, tensors: list[Tensor]) -> bool:
 def _moved_bytes(kind: Traits, args: Any, inputs: list[Tensor], outputs: list[Tensor]) -> int:
     """Each input is read once and each output written once. A broadcast input is as large as its storage."""
     read = outputs if kind.name in _LOOKUPS else inputs if kind.reads_inputs else []
-    written = outputs or tensors_in(args[index] for index, _ in kind.written if index < len(args))
+    written = outputs or kind.written(args, {})
     return sum([min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in (*read, *written)])
 
 

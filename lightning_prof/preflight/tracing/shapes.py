@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._pytree import tree_map_only
 
-from lightning_prof.preflight.tracing.operators import traits
+from lightning_prof.tensors.operators import traits
 
 CPU = torch.device("cpu")
 _META = torch.device("meta")
@@ -82,7 +82,7 @@ class Shapes:
         before = _signature(blanks.values())
         with self._mode:
             result = _grouped_product(*args, **kwargs) if kind.name == "_grouped_mm" else operator(*args, **kwargs)
-        recipe = self._recipe(result, [blanks[id(tensor)] for tensor in inputs], bool(kind.written))
+        recipe = self._recipe(result, [blanks[id(tensor)] for tensor in inputs], bool(kind.writes_to))
         if before == _signature(blanks.values()):  # an `out=` argument may have been resized
             self._recipes[key] = recipe
         return recipe(inputs)

@@ -14,18 +14,32 @@ from torch import nn
 
 from lightning_prof._errors import InputError
 from lightning_prof.preflight.settings import Setup
-from lightning_prof.preflight.tracing.copies import blank_new_weights, copy_module
+from lightning_prof.preflight.tracing.copies import blank_new_weights, copy_module, resized_batch
 from lightning_prof.preflight.tracing.cuda_kernels import cuda_kernels
-from lightning_prof.preflight.tracing.errors import untraceable
+from lightning_prof.preflight.tracing.errors import ADVICE, place_and_cause
 from lightning_prof.preflight.tracing.isolation import isolated
 from lightning_prof.preflight.tracing.layers import checkpoint_blocks, quantize, repeated_blocks
 from lightning_prof.preflight.tracing.operator_log import Kernel, OperatorLog
 from lightning_prof.preflight.tracing.shapes import Shapes
 from lightning_prof.preflight.tracing.weightless import Weightless
+from lightning_prof.tensors.batches import SampleAxis
 
 _WEIGHT_TYPES = {"bf16-true": torch.bfloat16, "16-true": torch.float16, "64-true": torch.float64}
 _CUDA_BLOCK_BYTES = 512
 _NOMINAL_STEPS = 1000  # what a scheduler is told, if it asks how long the run is
+
+
+@dataclass(frozen=True)
+class TrainingJob:
+    """What is trained, and on what."""
+
+    name: str
+    module: Callable[[Setup], nn.Module]
+    batch: Any
+    batch_size: int
+    sample_axis: SampleAxis
+    tokens_per_sample: int | None
+    datamodule: Any = None
 
 
 @dataclass(frozen=True)
@@ -194,24 +208,17 @@ def _feeding(datamodule: Any, batches: _Batches) -> dict[str, Any]:
     return {"datamodule": ready}
 
 
-def trace(
-    module: nn.Module,
-    make_batch: Callable[[], Any],
-    setup: Setup,
-    shapes: Shapes,
-    cuda: bool,
-    datamodule: Any,
-    without: Collection[nn.Module],
-) -> Trace:
+def trace(job: TrainingJob, setup: Setup, shapes: Shapes, cuda: bool, without: Collection[nn.Module]) -> Trace:
     """`without` are blocks to leave out of the copy."""
-    lightning, mode = lightning_of(module), Weightless(shapes)
+    module, mode = job.module(setup), Weightless(shapes)
+    batches = _Batches(lambda: resized_batch(job.batch, shapes, job.sample_axis, job.batch_size, setup.batch_size))
     with isolated():
-        trainer, run = _trainer(lightning, setup, mode, cuda)
+        trainer, run = _trainer(lightning_of(module), setup, mode, cuda)
         try:
             with cuda_kernels() if cuda else nullcontext(), mode:
                 duplicate = copy_module(module, shapes, _WEIGHT_TYPES.get(setup.precision), without)
                 duplicate.configure_callbacks = list
-                trainer.fit(duplicate, **_feeding(datamodule, _Batches(make_batch)))
+                trainer.fit(duplicate, **_feeding(job.datamodule, batches))
         except _Finished:
             pass
         except InputError:
@@ -219,7 +226,7 @@ def trace(
         except SystemExit as stop:  # Lightning's answer to Ctrl-C
             raise (stop.__context__ if isinstance(stop.__context__, KeyboardInterrupt) else stop) from None
         except Exception as error:
-            raise untraceable(error) from error
+            raise InputError(f"the training step cannot be traced{place_and_cause(error)}.{ADVICE}") from error
     if run.result is None:
         raise InputError(f"the module stopped the run before batch {run.batches}, so there is no step to estimate.")
     return run.result

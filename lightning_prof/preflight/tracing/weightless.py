@@ -1,7 +1,9 @@
 """A dispatch mode under which a training step runs with no weights and next to no memory."""
 
+import sys
 from collections import Counter
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 from weakref import WeakSet
 
@@ -11,9 +13,10 @@ from torch._subclasses.fake_tensor import DynamicOutputShapeException, FakeTenso
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from lightning_prof.preflight.tracing.errors import OperatorError, caller, is_framework
-from lightning_prof.preflight.tracing.operators import traits
+from lightning_prof._origins import LIGHTNING, PROFILER, PYTHON, library_of
+from lightning_prof.preflight.tracing.errors import OperatorError
 from lightning_prof.preflight.tracing.shapes import CPU, Shapes
+from lightning_prof.tensors.operators import traits
 from lightning_prof.tensors.storages import StorageTally, storages_of, tensors_in
 
 aten = torch.ops.aten
@@ -91,7 +94,7 @@ class Weightless(TorchDispatchMode):
             for tensor in real:
                 if tensor.requires_grad and tensor.is_leaf:  # such as a global model's: backward would set its grad
                     self._outside_gradients.setdefault(id(tensor), (tensor, tensor.grad))
-            written = tensors_in(args[i] if i < len(args) else kwargs.get(name) for i, name in traits(func).written)
+            written = traits(func).written(args, kwargs)
             if len(real) == len(inputs) and self._can_run_for_real(func, args, kwargs, inputs, written):
                 return self._run_for_real(func, args, kwargs, inputs)
         result = self._run_on_shapes(func, args, kwargs, inputs)
@@ -144,7 +147,7 @@ class Weightless(TorchDispatchMode):
                 inputs = tensors_in(args)
             elif func is aten.masked_select.default and self._is_known(args[1]):
                 return self.shapes.blank([int(args[1].expand(args[0].shape).sum())], [1], args[0].dtype)
-            elif caller()[0] == "torchmetrics":  # it counts classes, which takes no memory to speak of
+            elif _caller()[0] == "torchmetrics":  # it counts classes, which takes no memory to speak of
                 return func(*tree_map_only(FakeTensor, lambda t: torch.zeros(t.shape, dtype=t.dtype), args), **kwargs)
         result = self.shapes.run(func, args, kwargs, inputs)
         is_condition = isinstance(result, Tensor) and result.dtype == torch.bool and result.numel() == 1
@@ -160,19 +163,27 @@ class Weightless(TorchDispatchMode):
 
     def _would_hold(self, func: Any, args: Any, kwargs: dict[str, Any], inputs: list[Tensor]) -> bool:
         """As in a healthy run: a number is 1, so it is finite; checks of `all` pass, and `any` finds nothing."""
-        if all(tensor.numel() == 1 for tensor in inputs) and not traits(func).written:
+        if all(tensor.numel() == 1 for tensor in inputs) and not traits(func).writes_to:
             return bool(func(*tree_map_only(Tensor, self._assumed, args), **kwargs))
         return func.overloadpacket in _ALL
 
     def _guess(self, func: Any, tensor: Tensor) -> Any:
-        package, line = caller()
-        if not is_framework(package):
+        library, line = _caller()
+        if library not in (*LIGHTNING, "torchmetrics"):
             self.guesses[line] += 1
         if tensor.dtype == torch.bool:
             self._conditions[line] += 1
             if self._conditions[line] > _MAX_GUESSES:
                 raise RuntimeError("a loop waits for a tensor's value to change")
         return self._assumed(tensor).item() if func is aten._local_scalar_dense.default else True
+
+
+def _caller() -> tuple[str | None, str]:
+    """The library, and the `file:line`, of the code that called the running operator."""
+    frame = sys._getframe(1)
+    while frame.f_back and library_of(frame.f_code.co_filename) in ("torch", PROFILER, PYTHON):
+        frame = frame.f_back
+    return library_of(frame.f_code.co_filename), f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
 
 
 def _is_mask(index: Tensor | None) -> bool:
