@@ -12,17 +12,16 @@ from lightning_prof._errors import InputError
 from lightning_prof.hardware.device import current_gpu
 from lightning_prof.hardware.gpus import Gpu, all_gpus, find_gpu, named_gpu
 from lightning_prof.preflight.display import caveats
+from lightning_prof.preflight.figures import GpuFit, Memory, Range
 from lightning_prof.preflight.huggingface.config import read_hf_config
-from lightning_prof.preflight.result import Estimate, GpuFit, Memory, Range
+from lightning_prof.preflight.result import Estimate
 from lightning_prof.preflight.settings import Setup, checked_precision, checked_strategy, whole_number
 from lightning_prof.preflight.sizing.planner import Planner
-from lightning_prof.preflight.sizing.speed import NoSpeedError, step_seconds
+from lightning_prof.preflight.sizing.speed import NoSpeedError, samples_per_second
 from lightning_prof.preflight.tracing.copies import first_tensor
 from lightning_prof.preflight.tracing.isolation import isolated
-from lightning_prof.preflight.tracing.trace import TrainingJob, lightning_of
+from lightning_prof.preflight.tracing.trace import Trace, TrainingJob, lightning_of
 from lightning_prof.tensors.batches import SampleAxis, find_sample_axis
-
-__all__ = ["estimate"]
 
 _CPU = "cpu"
 
@@ -121,18 +120,14 @@ def _target(name: str | None) -> tuple[Gpu | None, str]:
     return replace(known, memory_bytes=device.total_bytes()), "detected"
 
 
-def _rates(planner: Planner, setup: Setup, gpu: Gpu) -> tuple[Range, Range | None]:
-    shortest_s, longest_s = step_seconds(planner.trace(setup), setup, gpu)
-    samples = Range(setup.batch_size / longest_s, setup.batch_size / shortest_s)
-    tokens = planner.job.tokens_per_sample
-    return samples, Range(samples.low * tokens, samples.high * tokens) if tokens else None
-
-
-def _gpu_fit(planner: Planner, setup: Setup, gpu: Gpu) -> GpuFit:
+def _speed_on(gpu: Gpu, trace: Trace, setup: Setup, tokens_per_sample: int | None) -> tuple[GpuFit, list[str]]:
+    """With the reason, if there is no speed to give."""
     try:
-        return GpuFit(gpu.name, gpu.memory_bytes, *_rates(planner, setup, gpu))
-    except NoSpeedError:
-        return GpuFit(gpu.name, gpu.memory_bytes, None, None)
+        samples = samples_per_second(trace, setup, gpu)
+    except NoSpeedError as error:
+        return GpuFit(gpu.name, gpu.memory_bytes, None, None), [f"Speed: {error}."]
+    tokens = Range(samples.low * tokens_per_sample, samples.high * tokens_per_sample) if tokens_per_sample else None
+    return GpuFit(gpu.name, gpu.memory_bytes, samples, tokens), []
 
 
 def _can_run(gpu: Gpu, setup: Setup) -> bool:
@@ -156,11 +151,8 @@ def _estimate(
     trace, used = planner.trace(setup), planner.footprint(setup)
     fits = used.needed_bytes <= gpu.memory_bytes if gpu else None
 
-    rates: tuple[Range | None, Range | None] = None, None
-    try:
-        rates = _rates(planner, setup, gpu) if gpu else rates
-    except NoSpeedError as error:
-        left_out.append(f"Speed: {error}.")
+    speed, no_speed = _speed_on(gpu, trace, setup, job.tokens_per_sample) if gpu else (None, [])
+    left_out += no_speed
     if gpu and not _can_run(gpu, setup):
         left_out.append(f"Whether it runs at all: {gpu.name} has no bf16 units. Use 16-mixed or 16-true on it.")
     large_enough = [each for each in all_gpus() if cuda and used.needed_bytes <= each.memory_bytes]
@@ -182,11 +174,13 @@ def _estimate(
         peak_bytes=used.peak_bytes,
         allowance_bytes=used.allowance_bytes,
         flops_per_step=trace.flops,
-        samples_per_s=rates[0],
-        tokens_per_s=rates[1],
+        samples_per_s=speed.samples_per_s if speed else None,
+        tokens_per_s=speed.tokens_per_s if speed else None,
         fits=fits,
         recommended_batch_size=recommended,
-        gpus=[_gpu_fit(planner, setup, each) for each in large_enough if _can_run(each, setup)],
+        gpus=[
+            _speed_on(each, trace, setup, job.tokens_per_sample)[0] for each in large_enough if _can_run(each, setup)
+        ],
         remedies=remedies,
         traced=list(caveats.traced(trace, setup)),
         modelled=list(caveats.modelled(trace, setup, cuda, bool(planner.extrapolates))),

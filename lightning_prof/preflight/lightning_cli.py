@@ -29,17 +29,15 @@ _IDLE_TRAINER = {"accelerator": "cpu", "devices": 1, "logger": False, "enable_ch
 def _large_weights_on_meta() -> Iterator[None]:
     """Layers register their parameters before they fill them, so the memory is never touched."""
     made = 0
-    moved = torch.utils.weak.WeakIdKeyDictionary()  # so that tied weights stay tied
-    kept = torch.utils.weak.WeakIdKeyDictionary()
+    moved = torch.utils.weak.WeakIdKeyDictionary()  # so that tied weights stay tied; None for one that stays real
 
     def place(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
         nonlocal made
-        if parameter in kept or nn.parameter.is_lazy(parameter) or parameter.is_meta:
-            return None
+        if parameter in moved or nn.parameter.is_lazy(parameter) or parameter.is_meta:
+            return moved.get(parameter)
         if made + parameter.nbytes <= _REAL_WEIGHT_BYTES:
             made += parameter.nbytes
-            kept[parameter] = True
-            return None
+            return moved.setdefault(parameter, None)
         return moved.setdefault(parameter, nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad))
 
     with nn.modules.module.register_module_parameter_registration_hook(place):

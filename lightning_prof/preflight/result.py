@@ -1,88 +1,31 @@
-"""What `estimate` returns. Every figure is an estimate, and for one device."""
+"""What `estimate` returns."""
 
 import dataclasses
 import html
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import io
+from typing import Any
+
+from rich.console import Console, Group
+
+from lightning_prof.preflight.display.panels import panels
+from lightning_prof.preflight.figures import Figures
+from lightning_prof.render.lines import WIDTH
 
 
-class Range(NamedTuple):
-    low: float
-    high: float
-
-
-@dataclass(frozen=True)
-class Memory:
-    weights_bytes: int
-    lora_bytes: int
-    gradients_bytes: int
-    optimizer_bytes: int
-    activations_bytes: int
-    temporaries_bytes: int
-
-
-@dataclass(frozen=True)
-class GpuFit:
-    """A GPU that the run fits on."""
-
-    name: str
-    capacity_bytes: int
-    samples_per_s: Range | None
-    tokens_per_s: Range | None
-
-
-@dataclass(frozen=True)
-class Remedy:
-    """A change to the run, and the memory that the run would then take."""
-
-    change: str
-    peak_bytes: int
-    allowance_bytes: int
-    fits: bool
-
-
-@dataclass(frozen=True)
-class Estimate:
+class Estimate(Figures):
     """The memory and speed of one training step. docs/estimate.md describes each field; print it for a summary."""
-
-    model: str
-    parameters: int
-    trainable_parameters: int
-    batch_size: int
-    precision: str
-    devices: int
-    strategy: str | None
-    gpu: str | None
-    gpu_source: str
-    capacity_bytes: int | None
-    memory: Memory
-    memory_at_peak: Memory
-    peak_bytes: int
-    allowance_bytes: int
-    flops_per_step: int
-    samples_per_s: Range | None
-    tokens_per_s: Range | None
-    fits: bool | None
-    recommended_batch_size: int | None
-    gpus: list[GpuFit]
-    remedies: list[Remedy]
-    traced: list[str]
-    modelled: list[str]
-    left_out: list[str]
 
     def to_dict(self) -> dict[str, Any]:
         """What `lightning-prof estimate --json` prints."""
         return {"schema": 1, **dataclasses.asdict(self)}
 
-    def __rich__(self) -> Any:
-        from lightning_prof.preflight.display.panels import panels
-
-        return panels(self)
+    def __rich__(self) -> Group:
+        return Group(*panels(self))
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
         return {"text/plain": str(self), "text/html": f'<pre style="line-height:1.2">{html.escape(str(self))}</pre>'}
 
     def __str__(self) -> str:
-        from lightning_prof.preflight.display.panels import as_text
-
-        return as_text(self)
+        text = io.StringIO()
+        Console(file=text, width=WIDTH, color_system=None, force_jupyter=False).print(self)
+        return text.getvalue().rstrip()

@@ -1,16 +1,15 @@
 """Shows an estimate as rich panels."""
 
 import dataclasses
-import io
 from collections.abc import Iterator, Sequence
 
-from rich.console import Console, Group, RenderableType
+from rich.console import Group, RenderableType
 from rich.panel import Panel
 from rich.table import Table
 from rich.text import Text
 
 from lightning_prof._units import amount, flops, printable, size
-from lightning_prof.preflight.result import Estimate, Range
+from lightning_prof.preflight.figures import Figures, Range
 from lightning_prof.render.lines import WIDTH
 
 _GPUS_SHOWN = 8
@@ -40,7 +39,7 @@ def _range(rate: Range | None) -> str:
     return "-" if rate is None else " to ".join(amount(float(f"{end:.3g}")) for end in rate)
 
 
-def _verdict(result: Estimate) -> Text:
+def _verdict(result: Figures) -> Text:
     needed = size(result.peak_bytes + result.allowance_bytes)
     if result.fits is None:
         return _text(f"Needs {needed}. No GPU was named or found, so there is no verdict.", "bold")
@@ -48,7 +47,7 @@ def _verdict(result: Estimate) -> Text:
     return _text(f"{words} on {result.gpu}: needs {needed} of {size(result.capacity_bytes)}.", f"bold {colour}")
 
 
-def _summary(result: Estimate) -> Panel:
+def _summary(result: Figures) -> Panel:
     run = f"batch size {result.batch_size:,}, {result.precision}"
     rows = [
         ("model", result.model),
@@ -65,7 +64,7 @@ def _summary(result: Estimate) -> Panel:
     return _panel("Estimate", _verdict(result), _table(rows))
 
 
-def _memory(result: Estimate) -> Panel:
+def _memory(result: Figures) -> Panel:
     parts = zip(
         _PART_NAMES, dataclasses.astuple(result.memory), dataclasses.astuple(result.memory_at_peak), strict=True
     )
@@ -76,7 +75,7 @@ def _memory(result: Estimate) -> Panel:
     return _panel("Memory of each device", _table(rows, ("", "at most", "at the peak")))
 
 
-def _remedies(result: Estimate) -> Panel:
+def _remedies(result: Figures) -> Panel:
     rows = [
         (each.change, size(each.peak_bytes + each.allowance_bytes), "yes" if each.fits else "no")
         for each in result.remedies
@@ -84,7 +83,7 @@ def _remedies(result: Estimate) -> Panel:
     return _panel("What would fit", _table(rows, ("change", "needs", "fits")))
 
 
-def _gpus(result: Estimate) -> Panel:
+def _gpus(result: Figures) -> Panel:
     title = "GPUs that it fits on, smallest first"
     if not result.gpus:
         return _panel(title, _text("None in the table. Name a GPU to see which changes would make it fit."))
@@ -96,13 +95,13 @@ def _gpus(result: Estimate) -> Panel:
     return _panel(title, _table(rows, ("", "memory", f"{unit}/s")), *more)
 
 
-def _basis(result: Estimate) -> Panel:
+def _basis(result: Figures) -> Panel:
     groups = (("traced", result.traced), ("modelled", result.modelled), ("left out", result.left_out))
     rows = [("" if index else name, line) for name, lines in groups for index, line in enumerate(lines)]
     return _panel("How this was estimated", _table(rows))
 
 
-def _all_panels(result: Estimate) -> Iterator[Panel]:
+def panels(result: Figures) -> Iterator[Panel]:
     yield _summary(result)
     yield _memory(result)
     if result.remedies:
@@ -110,13 +109,3 @@ def _all_panels(result: Estimate) -> Iterator[Panel]:
     if result.gpu != "cpu" and (result.gpus or result.fits is None):
         yield _gpus(result)
     yield _basis(result)
-
-
-def panels(result: Estimate) -> Group:
-    return Group(*_all_panels(result))
-
-
-def as_text(result: Estimate) -> str:
-    text = io.StringIO()
-    Console(file=text, width=WIDTH, color_system=None, force_jupyter=False).print(panels(result))
-    return text.getvalue().rstrip()

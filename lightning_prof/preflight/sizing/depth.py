@@ -36,9 +36,9 @@ def _matching_moments(shallow: Trace, deeper: Trace) -> list[NDArray[np.int64]]:
     spans = [pairwise([*each.stage_starts, len(each.operators)]) for each in (shallow, deeper)]
     totals = [np.sum(list(each.timelines.values()), axis=0) for each in (shallow, deeper)]
     stages = []
-    for name, (start, end), (other_start, other_end) in zip(shallow.stage_names, *spans, strict=True):
+    for (start, end), (other_start, other_end) in zip(*spans, strict=True):
         names, other_names = shallow.operators[start:end], deeper.operators[other_start:other_end]
-        if name == "optimizer":  # several passes over the parameters, not one
+        if names[0] == "optimizer":  # several passes over the parameters, not one
             pairs = [(start + totals[0][start:end].argmax(), other_start + totals[1][other_start:other_end].argmax())]
         else:
             head, tail = _common_length(names, other_names), _common_length(names[::-1], other_names[::-1])

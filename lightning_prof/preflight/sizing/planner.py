@@ -8,7 +8,7 @@ import numpy as np
 
 from lightning_prof._errors import InputError
 from lightning_prof.hardware.gpus import Gpu
-from lightning_prof.preflight.result import Remedy
+from lightning_prof.preflight.figures import Remedy
 from lightning_prof.preflight.settings import MAX_BATCH_SIZE, Lora, Setup
 from lightning_prof.preflight.sizing.depth import DEPTHS, deepest_stacks, extrapolated
 from lightning_prof.preflight.sizing.memory import Footprint, footprint

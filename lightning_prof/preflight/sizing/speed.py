@@ -1,9 +1,10 @@
-"""A range for the time of a step, from each traced operator's FLOPs and bytes."""
+"""A range for the speed of training, from each traced operator's FLOPs and bytes."""
 
 import torch
 
 from lightning_prof.hardware.device import products_use_tf32
 from lightning_prof.hardware.gpus import Gpu
+from lightning_prof.preflight.figures import Range
 from lightning_prof.preflight.settings import Setup
 from lightning_prof.preflight.tracing.operator_log import Kernel
 from lightning_prof.preflight.tracing.trace import Trace
@@ -30,8 +31,7 @@ def _peak(kernel: Kernel, gpu: Gpu, precision: str, tf32: bool) -> float:
     raise NoSpeedError(f"the table has no {name} peak for {gpu.name}")
 
 
-def step_seconds(trace: Trace, setup: Setup, gpu: Gpu) -> tuple[float, float]:
-    """The shortest and the longest likely time of one batch."""
+def samples_per_second(trace: Trace, setup: Setup, gpu: Gpu) -> Range:
     if gpu.bandwidth_bytes_per_s is None:
         raise NoSpeedError(f"the table has no peak or bandwidth for {gpu.name}")
     updates = 1 / setup.accumulate_grad_batches / (setup.devices if setup.strategy == "fsdp" else 1)
@@ -43,4 +43,4 @@ def step_seconds(trace: Trace, setup: Setup, gpu: Gpu) -> tuple[float, float]:
         device_s += share * max(compute_s, kernel.moved_bytes / gpu.bandwidth_bytes_per_s)
     launches = sum(1 / setup.accumulate_grad_batches if kernel.in_optimizer else 1 for kernel in trace.kernels)
     roofline_s = max(device_s, max(launches, 1) * _LAUNCH_S)
-    return roofline_s / FASTEST, roofline_s / SLOWEST
+    return Range(setup.batch_size / (roofline_s / SLOWEST), setup.batch_size / (roofline_s / FASTEST))

@@ -23,19 +23,21 @@ def _restore_environment(saved: dict[str, str]) -> None:
 @contextmanager
 def isolated() -> Iterator[None]:
     """Random states start from a fixed seed, so that an estimate repeats. Warnings and logs of the run are dropped."""
-    with ExitStack() as stack:
+    with (
+        random_state_kept(),
+        warnings.catch_warnings(),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.compiler.set_stance("force_eager"),
+        ExitStack() as stack,
+    ):
         stack.callback(_restore_environment, dict(os.environ))
-        stack.enter_context(random_state_kept())
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         stack.callback(setattr, rank_zero_only, "rank", getattr(rank_zero_only, "rank", 0))
         stack.callback(logging.disable, logging.root.manager.disable)
         logging.disable(logging.ERROR)
-        stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.enable_grad())
-        stack.enter_context(torch.autocast("cpu", enabled=False))
-        stack.enter_context(torch.compiler.set_stance("force_eager"))
         if not torch.empty(0).is_cpu:  # the caller may still be inside `torch.device("meta")`
             stack.enter_context(torch.device("cpu"))
         random.seed(0)

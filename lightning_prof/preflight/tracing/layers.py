@@ -43,15 +43,11 @@ class _QuantizedProduct(torch.autograd.Function):
         context.shape = shape
         if bits in _KEEP_INPUTS:
             context.inputs = inputs  # unused, and held until the whole graph goes
-        return inputs @ _unpacked(inputs, shape).t()
+        return inputs @ inputs.new_zeros(shape).t()
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> Any:
-        return gradient @ _unpacked(gradient, context.shape), None, None
-
-
-def _unpacked(like: Tensor, shape: torch.Size) -> Tensor:
-    return like.new_zeros(shape)
+        return gradient @ gradient.new_zeros(context.shape), None, None
 
 
 def _quantized_forward(shape: torch.Size, bits: int, bias: Tensor | None, inputs: Tensor) -> Tensor:

@@ -43,10 +43,10 @@ class OperatorLog(StorageTally):
     def __init__(self, cuda: bool) -> None:
         super().__init__()
         self.cuda = cuda
-        self.operators = ["start"]  # one a tick
+        self.operators = ["forward"]  # one a tick
         self.allocations: list[Allocation] = []
         self.stage_starts = [0]
-        self.stage_names = ["forward"]
+        self._stage = "forward"
         self.kernels: list[Kernel] = []
         self.flops = FlopTally()
         self._alive: dict[int, Allocation] = {}
@@ -73,7 +73,7 @@ class OperatorLog(StorageTally):
                     allocation.part = "activations"
         self.operators.append(stage)
         self.stage_starts.append(self.tick)
-        self.stage_names.append(stage)
+        self._stage = stage
         self._addend = None
 
     def label(self, tensors: Iterable[Any], part: str, size: int | None = None) -> None:
@@ -102,16 +102,17 @@ class OperatorLog(StorageTally):
                 flops //= 2  # fused kernels skip the masked half
             dtype = inputs[0].dtype if flops else None
             moved = _moved_bytes(kind, args, inputs, outputs)
-            in_optimizer = self.stage_names[-1] == "optimizer"
             is_awkward = bool(flops) and _is_awkward(kind, [*inputs, *outputs])
-            self.kernels.append(Kernel(flops, moved, dtype, "conv" in kind.name, is_awkward, in_optimizer))
+            self.kernels.append(
+                Kernel(flops, moved, dtype, "conv" in kind.name, is_awkward, self._stage == "optimizer")
+            )
 
     def _resized(self, key: int, size: int) -> None:
         super()._resized(key, size)
         if key in self._alive:
             self._alive[key].size = max(size, self._alive[key].size)
         else:
-            part = "optimizer_temporaries" if self.stage_names[-1] == "optimizer" else "temporaries"
+            part = "optimizer_temporaries" if self._stage == "optimizer" else "temporaries"
             self._alive[key] = Allocation(size, self.tick, part=part)
             self.allocations.append(self._alive[key])
 

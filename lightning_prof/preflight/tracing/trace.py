@@ -1,16 +1,17 @@
 """Runs a few batches of a weightless copy through a real Trainer, so that every hook fires in Lightning's order."""
 
 import copy
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from contextlib import nullcontext
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import nn
+from torch.utils.data import DataLoader
 
 from lightning_prof._errors import InputError
 from lightning_prof.preflight.settings import Setup
@@ -46,8 +47,7 @@ class TrainingJob:
 class Trace:
     timelines: dict[str, NDArray[np.int64]]  # bytes of each part, at each of `operators`
     operators: list[str]
-    stage_starts: list[int]
-    stage_names: list[str]
+    stage_starts: list[int]  # at each, `operators` has the stage's name
     kernels: list[Kernel]  # of the last batch
     flops: int  # likewise
     parameters: int
@@ -62,18 +62,7 @@ class Trace:
 
 
 class _Finished(BaseException):
-    """Ends the run before the hooks that would save or upload something."""
-
-
-class _Batches:
-    def __init__(self, make_batch: Callable[[], Any]) -> None:
-        self.make_batch = make_batch
-
-    def __len__(self) -> int:
-        return _NOMINAL_STEPS
-
-    def __iter__(self) -> Iterator[Any]:
-        return (self.make_batch() for _ in range(_NOMINAL_STEPS))
+    """Ends the run before the hooks that would save or upload something. Its argument is the trace."""
 
 
 def lightning_of(module: object) -> Any:
@@ -104,7 +93,6 @@ class _Run:
         # The optimizer's state exists only from the second update, and old gradients live through its forward.
         self.batches = 2 * min(choices.accumulate_grad_batches, 2)
         self.ran_backward = False
-        self.result: Trace | None = None
 
     def prepare(self, module: nn.Module) -> None:
         blank_new_weights(module, self.mode.shapes, _WEIGHT_TYPES.get(self.choices.precision))
@@ -147,11 +135,11 @@ class _Run:
         log.enter("forward")
         if index + 1 < self.batches:
             return
-        self.result = Trace(
+        self.mode.observer = None
+        result = Trace(
             timelines=log.timelines(_CUDA_BLOCK_BYTES if self.cuda else 1),
             operators=log.operators,
             stage_starts=log.stage_starts,
-            stage_names=log.stage_names,
             kernels=log.kernels,
             flops=log.flops.total,
             parameters=sum(parameter.numel() for parameter in module.parameters()),
@@ -164,8 +152,7 @@ class _Run:
             has_lbfgs=any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in trainer.optimizers),
             is_recurrent=any(isinstance(part, nn.RNNBase) for part in module.modules()),
         )
-        self.mode.observer = None
-        raise _Finished
+        raise _Finished(result)
 
 
 def _trainer(lightning: Any, choices: Setup, mode: Weightless, cuda: bool) -> tuple[Any, _Run]:
@@ -199,7 +186,7 @@ def _trainer(lightning: Any, choices: Setup, mode: Weightless, cuda: bool) -> tu
     return trainer, run
 
 
-def _feeding(datamodule: Any, batches: _Batches) -> dict[str, Any]:
+def _feeding(datamodule: Any, batches: DataLoader[Any]) -> dict[str, Any]:
     if datamodule is None:
         return {"train_dataloaders": batches}
     ready = copy.copy(datamodule)  # for its transfer hooks and `trainer.datamodule`; its data is already set up
@@ -211,7 +198,13 @@ def _feeding(datamodule: Any, batches: _Batches) -> dict[str, Any]:
 def trace(job: TrainingJob, setup: Setup, shapes: Shapes, cuda: bool, without: Collection[nn.Module]) -> Trace:
     """`without` are blocks to leave out of the copy."""
     module, mode = job.module(setup), Weightless(shapes)
-    batches = _Batches(lambda: resized_batch(job.batch, shapes, job.sample_axis, job.batch_size, setup.batch_size))
+    steps: Any = range(_NOMINAL_STEPS)
+    batches = DataLoader(
+        steps,
+        batch_size=None,
+        collate_fn=lambda _: resized_batch(job.batch, shapes, job.sample_axis, job.batch_size, setup.batch_size),
+        generator=torch.Generator(),  # so that the step's own random numbers do not depend on the loader
+    )
     with isolated():
         trainer, run = _trainer(lightning_of(module), setup, mode, cuda)
         try:
@@ -219,14 +212,12 @@ def trace(job: TrainingJob, setup: Setup, shapes: Shapes, cuda: bool, without: C
                 duplicate = copy_module(module, shapes, _WEIGHT_TYPES.get(setup.precision), without)
                 duplicate.configure_callbacks = list
                 trainer.fit(duplicate, **_feeding(job.datamodule, batches))
-        except _Finished:
-            pass
+        except _Finished as finished:
+            return cast(Trace, finished.args[0])
         except InputError:
             raise
         except SystemExit as stop:  # Lightning's answer to Ctrl-C
             raise (stop.__context__ if isinstance(stop.__context__, KeyboardInterrupt) else stop) from None
         except Exception as error:
             raise InputError(f"the training step cannot be traced{place_and_cause(error)}.{ADVICE}") from error
-    if run.result is None:
-        raise InputError(f"the module stopped the run before batch {run.batches}, so there is no step to estimate.")
-    return run.result
+    raise InputError(f"the module stopped the run before batch {run.batches}, so there is no step to estimate.")
