@@ -1,6 +1,5 @@
-"""Finds and reads saved reports."""
+"""Finds saved reports, and merges those that several ranks left."""
 
-import json
 import os
 import re
 from typing import NamedTuple
@@ -9,8 +8,8 @@ from lightning_prof._errors import InputError
 from lightning_prof._phases import STAGE_PHASE
 from lightning_prof._storage import Folder
 from lightning_prof.analysis.merge import merge_ranks
-from lightning_prof.report.decode import MismatchError, decode
-from lightning_prof.report.schema import SCHEMA, Report, report_stem
+from lightning_prof.report.reading import parse_report
+from lightning_prof.report.schema import Report, report_stem
 
 MAX_REPORT_BYTES = 32 * 2**20
 
@@ -54,24 +53,3 @@ def _read(folder: Folder, name: str, shown: str) -> Report:
     if len(content) > MAX_REPORT_BYTES:
         raise InputError(f"{shown} is over {MAX_REPORT_BYTES // 2**20} MiB, which no report is. Give a report.json.")
     return parse_report(content, shown)
-
-
-def parse_report(content: bytes, shown: str) -> Report:
-    try:
-        data = json.loads(content)  # given bytes, it finds the encoding and skips a byte-order mark
-    except RecursionError:
-        raise InputError(f"{shown} is nested too deeply to be a report. Give a report.json.") from None
-    except ValueError as error:
-        raise InputError(f"{shown} is not whole, valid JSON ({error}). Copy the report.json again.") from None
-    if not isinstance(data, dict) or type(data.get("schema")) is not int or data["schema"] < 1:
-        raise InputError(f"{shown} is not a lightning_prof report: it has no schema number. Give a report.json.")
-    if data["schema"] > SCHEMA:
-        raise InputError(
-            f"{shown} has schema {data['schema']}, and this version reads up to {SCHEMA}. Upgrade lightning-prof."
-        )
-    if missing := [key for key in ("status", "wall_s", "steps", "phases") if key not in data]:
-        raise InputError(f"{shown} is not a whole lightning_prof report: it has no {missing[0]!r}. Give a report.json.")
-    try:
-        return decode(Report, data)
-    except MismatchError as error:
-        raise InputError(f"{shown} is damaged: {error}. Copy the report.json again.") from None

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch.distributed as distributed
 
-from lightning_prof.analysis.loading import parse_report
+from lightning_prof.report.reading import parse_report
 from lightning_prof.report.schema import Report, to_json
 
 WAIT_FOR_RANKS_S = 60.0

@@ -18,9 +18,9 @@ from lightning_prof import CallGraph, ProfilerSuite, Report, phase
 from lightning_prof.analysis.findings import find
 from lightning_prof.analysis.findings.pauses import period_of
 from lightning_prof.analysis.findings.ranks import waiting_seconds
-from lightning_prof.analysis.loading import parse_report
 from lightning_prof.analysis.merge import merge_ranks
 from lightning_prof.engine import run as engine
+from lightning_prof.report.reading import parse_report
 from lightning_prof.report.schema import to_json
 from lightning_prof.report.sections import StepWork
 from tests.callbacks.test_loops import Compilable

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import random
+import re
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from lightning_prof._errors import InputError
 from lightning_prof.cli.config import load_config
 from lightning_prof.cli.main import main
 from lightning_prof.render import html
+from lightning_prof.report.reading import parse_report
 from tests.toys import ROOT
 
 SCHEMA_1 = Path(__file__).with_name("report_schema_1.json")  # never regenerate this file
@@ -31,6 +33,48 @@ def test_a_schema_1_report_opens_whole(capsys):
     assert main(["report", str(SCHEMA_1), "--html", "page.html"]) == 0
     assert main(["compare", str(SCHEMA_1), str(SCHEMA_1), "--fail-above", "500"]) == 0
     assert "rollout_bound" in capsys.readouterr().out
+
+
+def parsed(**changes):
+    return parse_report(json.dumps(json.loads(SCHEMA_1.read_text()) | changes).encode(), "it")
+
+
+def test_unknown_keys_are_passed_over_whatever_they_hold():
+    assert parsed(later=[float("nan"), 1e99], **{"\ud800": 1}) == parsed()
+
+
+def test_numbers_take_their_fields_type_and_absent_keys_their_default():
+    steps = parsed(steps={"count": 3.0, "mean_s": 2, "warmup": 2**53 + 1}).steps
+    assert (repr(steps.count), repr(steps.mean_s), steps.warmup, steps.slowest) == ("3", "2.0", 2**53 + 1, [])
+
+
+def test_lone_surrogates_are_kept():
+    assert parsed(unmeasured={"\ud800": "\udc80"}).unmeasured == {"\ud800": "\udc80"}
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        *(
+            ({"wall_s": absurd}, "wall_s should be a number, but is NaN, infinite, or 1e+30")
+            for absurd in (float("nan"), float("inf"), float("-inf"), 1e30, -1e30, 10**31)
+        ),
+        ({"wall_s": "1"}, "wall_s should be a number, but is text"),
+        ({"wall_s": True}, "wall_s should be a number, but is true or false"),
+        ({"wall_s": "\ud800"}, r"the text '\ud800' stands where"),
+        ({"steps": {"count": 0.5}}, "steps.count should be a whole number"),
+        ({"steps": None}, "steps should be an object, but is null"),
+        ({"steps": []}, "steps should be an object, but is a list"),
+        ({"findings": {}}, "findings should be a list, but is an object"),
+        ({"findings": [{"kind": "a", "rank": "1"}]}, "findings[0].rank should be a whole number"),
+        ({"findings": [{}]}, "findings[0] does not fit (Object missing required field `kind`)"),
+        ({"phases": {"rollout": {"total_s": None}}}, ".total_s should be a number"),
+        ({"status": "done"}, "status does not fit (Invalid enum value 'done')"),
+    ],
+)
+def test_a_message_names_the_bad_field(changes, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        parsed(**changes)
 
 
 def damaged(rng):
