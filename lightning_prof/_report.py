@@ -25,6 +25,6 @@ class Report(schema.Report):
         return cls(**vars(find_report(path).report))
 
     def _repr_html_(self) -> str:
-        from lightning_prof.render.html import html_fragment  # matplotlib loads only now
+        from lightning_prof.render.html.page import html_fragment  # matplotlib and Jinja2 load only now
 
         return html_fragment(self)

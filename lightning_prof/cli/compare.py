@@ -27,11 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    import rich
-
     from lightning_prof.analysis.comparison import compare
-    from lightning_prof.render.comparison import comparison_lines, comparison_markdown
-    from lightning_prof.render.lines import show
+    from lightning_prof.render.console.comparison import print_comparison
+    from lightning_prof.render.markdown import comparison_markdown
 
     paths = [path for path in (arguments.first, arguments.second) if path is not None]
     if len(paths) != (0 if arguments.base and arguments.new else 2) or bool(arguments.base) != bool(arguments.new):
@@ -47,5 +45,5 @@ def run(arguments: argparse.Namespace) -> int:
     elif arguments.markdown:
         print(comparison_markdown(comparison), end="")
     else:
-        show(comparison_lines(comparison), rich.get_console())
+        print_comparison(comparison)
     return comparison.exit_status

@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if not arguments.json and not (arguments.entity and arguments.project):
         raise InputError("saving a workspace needs --entity and --project. Or pass --json, to print it.")
-    from lightning_prof.render.wandb_workspace import workspace
+    from lightning_prof.render.wandb.workspace import workspace
 
     view = workspace(arguments.entity or "", arguments.project or "")
     if arguments.json:

@@ -19,7 +19,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     report, folder, source = find_report(arguments.path)
     if arguments.html is not None:
-        from lightning_prof.render.html import html_page
+        from lightning_prof.render.html.page import html_page
 
         page = Path(arguments.html)
         if page.suffix.lower() == ".json":
@@ -34,7 +34,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(json.dumps(report.to_dict(), indent=2))
     else:
-        from lightning_prof.render.console import print_report
+        from lightning_prof.render.console.report import print_report
 
         print_report(report, arguments.html or source)
     return 0

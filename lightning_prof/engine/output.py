@@ -9,7 +9,7 @@ from lightning_prof._storage import Folder
 from lightning_prof.analysis.merge import merge_ranks
 from lightning_prof.engine.loop import Ranks
 from lightning_prof.engine.ranks import ReportExchange
-from lightning_prof.render.console import print_report
+from lightning_prof.render.console.report import print_report
 from lightning_prof.report.schema import MAX_ARTIFACTS, Report, report_stem, to_json
 from lightning_prof.report.sections import Artifact
 
@@ -90,7 +90,7 @@ class Output:
         return report
 
     def _save_page(self, report: Report) -> None:
-        from lightning_prof.render.html import html_page  # matplotlib loads only now
+        from lightning_prof.render.html.page import html_page  # matplotlib and Jinja2 load only now
 
         self.write(f"{report_stem(self._stage)}.html", html_page(report))
 

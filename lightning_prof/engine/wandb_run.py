@@ -14,7 +14,7 @@ from lightning_prof.engine.loop import Logger
 from lightning_prof.engine.output import Output
 from lightning_prof.engine.plan import Plan
 from lightning_prof.recording.timeline import Timeline
-from lightning_prof.render import wandb_content
+from lightning_prof.render.wandb import content as wandb_content
 from lightning_prof.report.schema import Report, report_stem
 
 

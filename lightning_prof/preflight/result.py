@@ -9,7 +9,7 @@ from rich.console import Console, Group
 
 from lightning_prof.preflight.display.panels import panels
 from lightning_prof.preflight.figures import Figures
-from lightning_prof.render.lines import WIDTH
+from lightning_prof.render.console.screen import WIDTH
 
 
 class Estimate(Figures):

@@ -1,47 +1,70 @@
-"""A comparison for the console, and as Markdown for a pull request."""
+"""A comparison's verdict and table, which the console and Markdown share."""
 
-import re
+from typing import NamedTuple
 
-from rich.text import Text
-
-from lightning_prof._units import duration, printable, size
+from lightning_prof._units import duration, size
 from lightning_prof.analysis.comparison import Change, Comparison
-from lightning_prof.render.lines import heading, row, wrapped
-from lightning_prof.render.phase_rows import PhaseRow, phase_rows
+from lightning_prof.render.phase_rows import phase_rows
+from lightning_prof.render.table import Column, Row, Table, Tone
 from lightning_prof.report.sections import Phase
 
-_COLUMNS = (10, 10, 10, 20)
-_MAX_ROWS = 24
+_MAX_PHASES = 24
+_DEEPEST_INDENT = 6
+
+
+class Compared(NamedTuple):
+    """One figure before and after. It is text already, since times and bytes share the columns."""
+
+    name: str
+    base: str
+    new: str
+    change: str
+    interval: str = ""
 
 
 def _percent(value: float) -> str:
     return f"{round(value, 1) + 0.0:+.{1 if abs(value) < 100 else 0}f}%"  # adding 0.0 turns -0.0 into 0.0
 
 
-def _cells(change: Change) -> tuple[str, str, str, str]:
-    times = (duration(change.base_s or None), duration(change.new_s or None))
+def _compared_time(name: str, change: Change) -> Compared:
+    base, new = duration(change.base_s or None), duration(change.new_s or None)
     if change.percent is None or change.low_percent is None or change.high_percent is None:
-        return (*times, "new", "")
-    return (*times, _percent(change.percent), f"{_percent(change.low_percent)} to {_percent(change.high_percent)}")
+        return Compared(name, base, new, "new")
+    interval = f"{_percent(change.low_percent)} to {_percent(change.high_percent)}"
+    return Compared(name, base, new, _percent(change.percent), interval)
 
 
-def _memory_cells(comparison: Comparison) -> tuple[str, str, str, str] | None:
-    if comparison.memory_percent is None:
-        return None
-    return size(comparison.base_peak_bytes), size(comparison.new_peak_bytes), _percent(comparison.memory_percent), ""
-
-
-def _rows(comparison: Comparison) -> list[PhaseRow]:
+def comparison_table(comparison: Comparison, whole_paths: bool = False) -> Table[Compared]:
+    """`whole_paths` names the phases for a view that cannot indent them."""
+    columns: list[Column[Compared]] = [
+        Column("name", f"Time a {comparison.unit}", lambda row: row.name),
+        Column("base", "base", lambda row: row.base),
+        Column("new", "new", lambda row: row.new),
+        Column("change", "change", lambda row: row.change),
+        Column("interval", "90% interval", lambda row: row.interval),
+    ]
+    rows = [Row(_compared_time("end to end", comparison.total), "strong")]
     longest = {path: Phase(total_s=max(change.base_s, change.new_s)) for path, change in comparison.phases.items()}
-    return phase_rows(longest, _MAX_ROWS)
+    for entry in phase_rows(longest, _MAX_PHASES):
+        change = comparison.phases[entry.path]
+        tone: Tone = "bad" if (change.low_percent or 0) > 0 else "good" if (change.high_percent or 0) < 0 else "plain"
+        time = _compared_time(entry.path if whole_paths else entry.name, change)
+        rows.append(Row(time, tone, min(entry.depth + 1, _DEEPEST_INDENT)))
+    if comparison.memory_percent is not None:
+        base, new = size(comparison.base_peak_bytes), size(comparison.new_peak_bytes)
+        rows.append(Row(Compared("peak memory", base, new, _percent(comparison.memory_percent)), "strong"))
+    return Table(columns, rows)
 
 
-def _verdict(comparison: Comparison) -> str:
-    _, _, percent, interval = _cells(comparison.total)
+def verdict(comparison: Comparison) -> str:
+    total = _compared_time("end to end", comparison.total)
     word = {"slower": "Slower", "not_slower": "Not slower", "too_noisy": "Too noisy to say"}[comparison.verdict]
     if (comparison.total.high_percent or 0) < -0.05:
         word = "Faster"
-    text = f"{word}: {percent} a {comparison.unit} ({interval}), against a limit of +{comparison.fail_above:g}%."
+    text = (
+        f"{word}: {total.change} a {comparison.unit} ({total.interval}), "
+        f"against a limit of +{comparison.fail_above:g}%."
+    )
     if comparison.verdict == "too_noisy":
         text += " Run longer, or give several reports a side."
     if comparison.memory_exceeded:
@@ -51,35 +74,6 @@ def _verdict(comparison: Comparison) -> str:
     return f"No pass. {comparison.doubt} {text}" if comparison.doubt else text
 
 
-def comparison_lines(comparison: Comparison) -> list[Text]:
-    colour = {0: "bold green", 1: "bold red"}.get(comparison.exit_status, "bold yellow")
-    lines = [heading("lightning_prof: compare"), *wrapped(_verdict(comparison), style=colour), Text()]
-    lines.append(row(f"Time a {comparison.unit}", ("base", "new", "change", "90% interval"), _COLUMNS, "bold"))
-    lines.append(row("end to end", _cells(comparison.total), _COLUMNS, "bold"))
-    for entry in _rows(comparison):
-        change = comparison.phases[entry.path]
-        style = "red" if (change.low_percent or 0) > 0 else "green" if (change.high_percent or 0) < 0 else ""
-        lines.append(row("  " * min(entry.depth + 1, 6) + entry.name, _cells(change), _COLUMNS, style))
-    if cells := _memory_cells(comparison):
-        lines.append(row("peak memory", cells, _COLUMNS, "bold"))
-    notes = [line for warning in comparison.warnings for line in wrapped(warning, "Warning  ", "yellow")]
-    return lines + ([Text(), *notes] if notes else [])
-
-
-def _literal(text: str) -> str:
-    """Markdown, HTML, mentions and links all start with punctuation, so entities in its place keep text as text."""
-    return re.sub(r"[\\`*_{}\[\]<>|~&#@!$:]", lambda match: f"&#{ord(match[0])};", printable(text))
-
-
-def comparison_markdown(comparison: Comparison) -> str:
-    table = [(f"Time a {comparison.unit}", "base", "new", "change", "90% interval"), (":--", *["--:"] * 4)]
-    table.append(("**end to end**", *_cells(comparison.total)))
-    table += [(_code(entry.path), *_cells(comparison.phases[entry.path])) for entry in _rows(comparison)]
-    if cells := _memory_cells(comparison):
-        table.append(("**peak memory**", *cells))
-    parts = [f"**{_verdict(comparison)}**", "\n".join(f"| {' | '.join(cells)} |" for cells in table)]
-    return "\n\n".join([*parts, *(f"> {_literal(warning)}" for warning in comparison.warnings)]) + "\n"
-
-
-def _code(path: str) -> str:
-    return f"`{path}`" if re.fullmatch(r"[\w./ -]+", path) else _literal(path)
+def warnings(comparison: Comparison) -> list[str]:
+    """A fact that one side lacks, such as a plain loop's Lightning version, reads as a word."""
+    return [warning.replace(" None", " none") for warning in comparison.warnings]

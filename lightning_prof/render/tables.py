@@ -1,73 +1,153 @@
-"""The report's tables as plain values, for the HTML page and W&B."""
+"""The report's tables. To add one, define it here and list it, at the end, for each view that shows it."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
+from lightning_prof._phases import leaf_of
+from lightning_prof._units import amount, counted, duration, size, step_name
 from lightning_prof.analysis.findings.ranks import waiting_seconds
 from lightning_prof.render.memory_facts import memory_parts
-from lightning_prof.render.phase_rows import phase_rows
+from lightning_prof.render.phase_rows import PhaseRow, phase_rows
+from lightning_prof.render.table import Column, Row, Table, Tone
+from lightning_prof.render.wording import window_name
 from lightning_prof.report.schema import Report
-from lightning_prof.report.sections import Capture
+from lightning_prof.report.sections import Cost, Finding, Rank, SlowStep
 from lightning_prof.report.shares import steady_total, timeline_seconds
 
+_PHASE_TONES: dict[str, Tone] = {"rollout": "rollout", "gradient": "gradient"}
+_DEEPEST_INDENT = 8
+_FASTEST_RANKS_SHOWN = 2
 
-class Table(NamedTuple):
-    columns: tuple[str, ...]
-    rows: list[tuple[Any, ...]]
 
-
-def phase_table(report: Report) -> Table:
+def phase_table(report: Report, limit: int | None = None) -> Table[PhaseRow]:
     total = timeline_seconds(report.phases) or 1.0
-    rows = [
-        (
-            path,
-            phase.seconds,
-            phase.iteration_s,
-            phase.calls,
-            phase.seconds / phase.calls if phase.calls else None,
-            phase.seconds / total,
-        )
-        for path, _, phase in phase_rows(report.phases)
+    heading = "phase (device time)" if report.timeline == "device" else "phase"
+    columns: list[Column[PhaseRow]] = [
+        Column("phase", heading, lambda row: row.path, leaf_of),
+        Column("total_s", "total", lambda row: row.phase.seconds, duration),
+        Column("iteration_s", "iteration", lambda row: row.phase.iteration_s, lambda s: duration(s) if s else ""),
+        Column("calls", "calls", lambda row: row.phase.calls, lambda calls: f"{calls:,}" if calls else ""),
+        Column(
+            "call_s",
+            "a call",
+            lambda row: row.phase.seconds / row.phase.calls if row.phase.calls else None,
+            lambda seconds: "" if seconds is None else duration(seconds),
+        ),
+        Column("share", "share", lambda row: row.phase.seconds / total, "{:.1%}".format),
     ]
-    return Table(("phase", "total_s", "iteration_s", "calls", "call_s", "share"), rows)
+    rows = [
+        Row(row, "plain" if row.depth else _PHASE_TONES.get(row.path, "strong"), min(row.depth, _DEEPEST_INDENT))
+        for row in phase_rows(report.phases, limit)
+    ]
+    return Table(columns, rows)
 
 
-def finding_table(report: Report) -> Table:
-    columns = ("kind", "phase", "rank", "seconds_lost", "evidence", "advice")
-    return Table(columns, [tuple(getattr(finding, name) for name in columns) for finding in report.findings])
+def finding_table(report: Report) -> Table[Finding]:
+    columns: list[Column[Finding]] = [
+        Column("kind", "finding", lambda finding: finding.kind),
+        Column("phase", "phase", lambda finding: finding.phase, lambda phase: phase or ""),
+        Column("rank", "rank", lambda finding: finding.rank, amount),
+        Column("seconds_lost", "to gain", lambda finding: finding.seconds_lost, duration),
+        Column("evidence", "evidence", lambda finding: finding.evidence),
+        Column("advice", "advice", lambda finding: finding.advice),
+    ]
+    return Table(columns, [Row(finding) for finding in report.findings])
 
 
-def rank_table(report: Report) -> Table:
-    """The rank with the most work first."""
+def rank_table(report: Report, slowest: int | None = None) -> Table[Rank]:
+    """The rank with the most work comes first. `slowest` keeps only that many, and the fastest few."""
     waiting = waiting_seconds(report)
-    rows = [
-        (
-            rank.rank,
-            steady_total(rank.phases) - waiting[rank.rank],
-            waiting[rank.rank],
-            rank.steps.count,
-            rank.steps.mean_s,
-            rank.memory.peak_bytes if rank.memory else None,
-            rank.status,
-        )
-        for rank in report.ranks
+    slow_in = {finding.rank: finding.phase for finding in report.findings if finding.kind in ("straggler", "stall")}
+
+    def work_s(rank: Rank) -> float:
+        return steady_total(rank.phases) - waiting[rank.rank]
+
+    columns: list[Column[Rank]] = [
+        Column("rank", "rank", lambda rank: rank.rank),
+        Column("work_s", "work", work_s, duration),
+        Column("waiting_s", "waiting", lambda rank: waiting[rank.rank], duration),
+        Column("steps", "steps", lambda rank: rank.steps.count, "{:,}".format),
+        Column("step_s", "a step", lambda rank: rank.steps.mean_s, duration),
+        Column("peak_bytes", "peak memory", lambda rank: rank.memory and rank.memory.peak_bytes, size),
+        Column("status", "status", lambda rank: rank.status),
     ]
-    columns = ("rank", "work_s", "waiting_s", "steps", "step_s", "peak_bytes", "status")
-    return Table(columns, sorted(rows, key=lambda row: -row[1]))
+    rows = [
+        Row(rank, "bad", remark=f"slow in {slow_in[rank.rank]}")
+        if rank.rank in slow_in
+        else Row(rank, remark="" if rank.status == "finished" else rank.status)
+        for rank in sorted(report.ranks, key=work_s, reverse=True)
+    ]
+    if slowest is not None and (between := len(rows) - slowest - _FASTEST_RANKS_SHOWN) > 2:
+        rows[slowest : slowest + between] = [Row(f"… {counted(between, 'rank')} between", "quiet")]
+    return Table(columns, rows)
 
 
-def memory_table(report: Report) -> Table:
-    return Table(("part", "bytes"), list(memory_parts(report.memory).items()) if report.memory else [])
+def memory_table(report: Report) -> Table[tuple[str, int]]:
+    columns: list[Column[tuple[str, int]]] = [
+        Column("part", "part", lambda part: part[0]),
+        Column("bytes", "size", lambda part: part[1], size),
+    ]
+    return Table(columns, [Row(part) for part in memory_parts(report.memory).items()] if report.memory else [])
 
 
-def latest_trace(report: Report) -> Capture | None:
-    return next((capture for capture in reversed(report.captures) if capture.operators), None)
+def slow_step_table(report: Report, limit: int) -> Table[SlowStep]:
+    columns: list[Column[SlowStep]] = [
+        Column("step", "slowest steps", lambda step: step_name(step.step, step.logger_step)),
+        Column("time_s", "time", lambda step: step.time_s, duration),
+        Column("phase", "slow in", lambda step: step.phase),
+    ]
+    return Table(columns, [Row(step) for step in report.steps.slowest[:limit]])
 
 
-def latest_call_graph(report: Report) -> Capture | None:
-    return next((capture for capture in reversed(report.captures) if capture.functions), None)
+def _cost_columns(heading: str, on_device: bool) -> list[Column[Cost]]:
+    return [
+        Column("name", heading, lambda cost: cost.name),
+        Column("calls", "calls", lambda cost: cost.calls, amount),
+        Column("own_s", "device" if on_device else "self", lambda cost: cost.seconds, duration),
+        Column("total_s", "total", lambda cost: cost.total_s, duration),
+    ]
 
 
-def own_time_column(trace: Capture) -> str:
-    """What `Cost.seconds` is in this trace."""
+def operator_table(report: Report, each: int, phases: int | None = None) -> Table[Cost]:
+    """From the latest trace: `each` operators under each of the first `phases`."""
+    trace = next((capture for capture in reversed(report.captures) if capture.operators), None)
+    if trace is None:
+        return Table([], [])
+    rows: list[Row[Cost]] = []
+    for path, costs in list(trace.operators.items())[:phases]:
+        rows += [Row(path, "group"), *(Row(cost, depth=1) for cost in costs[:each])]
     on_device = any(cost.device_s is not None for costs in trace.operators.values() for cost in costs)
-    return "device" if on_device else "self"
+    return Table(_cost_columns(f"costliest operators, {window_name(trace)}", on_device), rows)
+
+
+def function_table(report: Report) -> Table[Cost]:
+    """From the latest call graph."""
+    graph = next((capture for capture in reversed(report.captures) if capture.functions), None)
+    if graph is None:
+        return Table([], [])
+    columns = _cost_columns(f"costliest functions, {window_name(graph)}", on_device=False)
+    return Table(columns, [Row(cost) for cost in graph.functions])
+
+
+def console_tables(report: Report) -> list[Table[Any]]:
+    """Those that follow the phases."""
+    ranks = [rank_table(report, slowest=4).without("status")] if len(report.ranks) > 1 else []
+    return [*ranks, operator_table(report, each=3, phases=4), function_table(report)]
+
+
+def page_tables(report: Report) -> dict[str, list[Table[Any]]]:
+    """By the title of the section that they end."""
+    return {
+        "Ranks": [rank_table(report, slowest=64)] if len(report.ranks) > 1 else [],
+        "Captures": [operator_table(report, each=5), function_table(report)],
+    }
+
+
+def wandb_tables(report: Report) -> dict[str, Table[Any]]:
+    """By their public names."""
+    memory = memory_table(report)
+    always: dict[str, Table[Any]] = {
+        "phases": phase_table(report),
+        "findings": finding_table(report),
+        "ranks": rank_table(report),
+    }
+    return {**always, "memory": memory} if memory.rows else always

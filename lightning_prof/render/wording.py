@@ -27,11 +27,10 @@ def hardware_facts(system: System) -> list[str]:
 def model_facts(system: System) -> list[str]:
     frozen = system.trainable_parameters not in (None, system.parameters)
     facts = [
-        system.module,
         None if system.parameters is None else f"{amount(system.parameters)} parameters",
         f"{amount(system.trainable_parameters)} trainable" if frozen else None,
         system.precision,
-        f"{system.strategy}, {system.world_size} ranks" if system.world_size > 1 else None,
+        ", ".join(filter(None, (system.strategy, f"{system.world_size} ranks"))) if system.world_size > 1 else None,
     ]
     return list(filter(None, facts))
 
@@ -67,7 +66,17 @@ def no_findings(report: Report) -> str | None:
     return "No findings: no avoidable cost stands out."
 
 
-def step_counts(report: Report) -> list[str]:
+def averaged_epochs(report: Report) -> str | None:
+    """What the iteration column is the mean of, if that is not every epoch."""
+    averaged, count = report.iterations.averaged, report.iterations.count
+    return f"the mean of {averaged:,} of {counted(count, 'epoch')}" if averaged < count else None
+
+
+def step_facts(report: Report) -> dict[str, list[str]]:
+    return {"Steps": _step_counts(report), "Step time": _step_times(report), "Speed": _speeds(report)}
+
+
+def _step_counts(report: Report) -> list[str]:
     steps = report.steps
     counts = [
         f"{steps.count:,}",
@@ -80,7 +89,7 @@ def step_counts(report: Report) -> list[str]:
     return list(filter(None, counts))
 
 
-def step_times(report: Report) -> list[str]:
+def _step_times(report: Report) -> list[str]:
     steps = report.steps
     if steps.mean_s is None:
         return [f"not measured: {report.unmeasured.get('steps.mean_s', 'no steps')}"]
@@ -88,7 +97,7 @@ def step_times(report: Report) -> list[str]:
     return [f"{name} {duration(value)}" for name, value in figures.items()]
 
 
-def speeds(report: Report) -> list[str]:
+def _speeds(report: Report) -> list[str]:
     steps = report.steps
     rates = [
         None if steps.samples_per_s is None else f"{amount(steps.samples_per_s)} samples/s",

@@ -5,7 +5,7 @@ import pytest
 
 from lightning_prof import ProfilerSuite, compare, phase
 from lightning_prof.cli.main import main
-from lightning_prof.render.comparison import comparison_markdown
+from lightning_prof.render.markdown import comparison_markdown
 from tests.toys import Toy, loader, profile, spend
 
 pytestmark = pytest.mark.usefixtures("clock")

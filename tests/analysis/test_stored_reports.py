@@ -12,7 +12,7 @@ from lightning_prof import Report
 from lightning_prof._errors import InputError
 from lightning_prof.cli.config import load_config
 from lightning_prof.cli.main import main
-from lightning_prof.render import html
+from lightning_prof.render.html import page
 from lightning_prof.report.reading import parse_report
 from tests.toys import ROOT
 
@@ -94,9 +94,9 @@ def damaged(rng):
 
 @pytest.mark.parametrize("seeds", [range(40), pytest.param(range(40, 600), marks=pytest.mark.slow)])
 def test_a_damaged_report_gives_a_message_or_a_result(seeds, monkeypatch, capsys):
-    draw = html.render_figures
+    draw = page.render_figures
     for seed in seeds:
-        monkeypatch.setattr(html, "render_figures", draw if seed % 20 == 0 else lambda *_: {})
+        monkeypatch.setattr(page, "render_figures", draw if seed % 20 == 0 else lambda *_: {})
         text = json.dumps(damaged(random.Random(seed)))
         for name in ("damaged.json", "report-rank0.json", "report-rank1.json"):
             Path(name).write_text(text)

@@ -1,14 +1,20 @@
 import io
+import re
+from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 from lightning.pytorch.callbacks import RichProgressBar, TQDMProgressBar
 from rich.cells import cell_len
 from rich.console import Console
 
-from lightning_prof import phase
+from lightning_prof import Report, compare, phase
 from lightning_prof._units import amount, duration, size
-from lightning_prof.render.console import report_lines
-from lightning_prof.render.lines import show
+from lightning_prof.render.console.comparison import print_comparison
+from lightning_prof.render.console.report import print_report
+from lightning_prof.render.html.page import html_page
+from lightning_prof.render.markdown import comparison_markdown
+from tests.analysis.test_stored_reports import SCHEMA_1
 from tests.toys import Toy, profile, spend
 
 pytestmark = pytest.mark.usefixtures("clock")
@@ -22,9 +28,10 @@ class Odd(Toy):
                 spend(400 if number < len(ODD_NAMES) else 1)
 
 
-def rendered(report, encoding="utf-8"):
+def rendered(report, encoding="utf-8", saved_as=None):
     file = io.TextIOWrapper(io.BytesIO(), encoding)
-    show(report_lines(report), Console(file=file))
+    with patch("rich.get_console", return_value=Console(file=file)):
+        print_report(report, saved_as)
     file.seek(0)
     return file.read()
 
@@ -42,6 +49,30 @@ def test_it_fits_a_screen_and_keeps_users_text_as_text():
     assert "[bold red]markup[" in text
     assert "\x1b" not in text
     assert "rollout 89%" in text
+
+
+@pytest.mark.parametrize("columns", [32, 40, 60, 79, 200])
+def test_it_follows_a_narrow_terminal_and_keeps_every_figure_and_the_path(columns, monkeypatch):
+    report, path = Report.load(SCHEMA_1), "/a long" * 20 + "/report.json"
+    report.ranks.append(replace(report.ranks[0], rank=1))
+    monkeypatch.setenv("COLUMNS", "80")
+    usual = rendered(report)
+    monkeypatch.setenv("COLUMNS", str(columns))
+    text = rendered(report)
+    assert max(map(cell_len, text.splitlines())) == min(columns, 80)
+    figure = r"[\d.]+(?: [µm]?s\b| [kMG]?B\b|%)"
+    assert sorted(re.findall(figure, text)) == sorted(re.findall(figure, usual))
+    assert f"Report    {path}" in rendered(report, saved_as=path).splitlines()
+
+
+def test_what_a_plain_loop_lacks_is_left_out(capsys):
+    report = Report.load(SCHEMA_1)
+    report.system = replace(report.system, lightning=None, module=None, precision=None, strategy=None, world_size=2)
+    comparison = compare(SCHEMA_1, report)
+    print_comparison(comparison)
+    views = [rendered(report), html_page(report).decode(), capsys.readouterr().out, comparison_markdown(comparison)]
+    assert ["None" in view for view in views] == [False] * 4
+    assert "5 parameters · 2 ranks" in views[0]
 
 
 def test_a_log_file_that_is_not_utf8():

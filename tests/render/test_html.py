@@ -11,8 +11,10 @@ import matplotlib
 import matplotlib.pyplot as plt
 import pytest
 
-from lightning_prof import CallGraph, TraceCapture, phase
+from lightning_prof import CallGraph, Report, TraceCapture, phase
 from lightning_prof.cli.main import main
+from lightning_prof.render.html.page import html_page
+from tests.analysis.test_stored_reports import SCHEMA_1
 from tests.render.test_console import ODD_NAMES, Odd
 from tests.toys import Toy, loader, profile, spend
 
@@ -47,6 +49,16 @@ def test_the_largest_page_is_under_a_megabyte():
     profile(Crowded(), train=loader(5), max_epochs=130)
     assert Path("profile/report.html").stat().st_size < 1_000_000
     assert Path("profile/report.json").stat().st_size < 2_000_000
+
+
+def test_users_text_is_escaped_wherever_it_stands():
+    report, text = Report.load(SCHEMA_1), '<u a="$x$">\x1b\ud800'
+    report.system.platform = report.started_at = report.findings[0].advice = report.steps.slowest[0].phase = text
+    report.artifacts[0].path = report.artifacts[0].kind = report.captures[-1].functions[0].name = text
+    report.warnings = [text]
+    page = html_page(report).decode()
+    assert page.count("&lt;u a=&#34;<wbr>$x<wbr>$&#34;&gt;") == 8
+    assert not re.search(r"<u |\x1b|&amp;lt;", page)
 
 
 def test_a_report_shows_itself_in_a_notebook():

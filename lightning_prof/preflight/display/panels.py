@@ -10,7 +10,7 @@ from rich.text import Text
 
 from lightning_prof._units import amount, flops, printable, size
 from lightning_prof.preflight.figures import Figures, Range
-from lightning_prof.render.lines import WIDTH
+from lightning_prof.render.console.screen import WIDTH
 
 _GPUS_SHOWN = 8
 _PART_NAMES = ("weights", "LoRA", "gradients", "optimizer", "activations", "temporaries")

@@ -4,7 +4,9 @@ import io
 from typing import Any
 
 from lightning_prof._phases import TOP_LEVEL
-from lightning_prof.render import tables, wording
+from lightning_prof.render import wording
+from lightning_prof.render.table import Table
+from lightning_prof.render.tables import wandb_tables
 from lightning_prof.report.schema import Report
 from lightning_prof.report.shares import timeline_seconds
 
@@ -46,17 +48,17 @@ def media(report: Report) -> dict[str, Any]:
 
     from lightning_prof.render.figures import render_figures
 
-    def as_wandb(table: tables.Table) -> wandb.Table:
-        return wandb.Table(columns=list(table.columns), data=[list(row) for row in table.rows])
+    def as_wandb(table: Table[Any]) -> wandb.Table:
+        data = [list(values.values()) for values in map(table.values, table.rows) if values]
+        return wandb.Table(columns=[column.name for column in table.columns], data=data)
 
-    phases, findings, ranks = tables.phase_table(report), tables.finding_table(report), tables.rank_table(report)
-    content: dict[str, Any] = {"phases": as_wandb(phases), "findings": as_wandb(findings), "ranks": as_wandb(ranks)}
-    if (memory := tables.memory_table(report)).rows:
-        content["memory"] = as_wandb(memory)
+    tables = wandb_tables(report)
+    content: dict[str, Any] = {name: as_wandb(table) for name, table in tables.items()}
+    ranks, findings = tables["ranks"], tables["findings"]
     if len(ranks.rows) > 1:
         content["charts/ranks"] = wandb.plot.bar(as_wandb(ranks), "rank", "work_s", "Seconds of work, by rank")
-    if timed := [row for row in findings.rows if row[findings.columns.index("seconds_lost")]]:
-        chart = as_wandb(tables.Table(findings.columns, timed))
+    if timed := [row for row in findings.rows if findings.values(row)["seconds_lost"]]:
+        chart = as_wandb(Table(findings.columns, timed))
         content["charts/findings"] = wandb.plot.bar(chart, "kind", "seconds_lost", "Seconds lost, by finding")
     for name, picture in render_figures(report, "png").items():
         content[f"charts/{name}"] = wandb.Image(Image.open(io.BytesIO(picture)))

@@ -1,0 +1,102 @@
+"""The report as about one screen of text."""
+
+from collections import Counter
+
+from rich.text import Text
+
+from lightning_prof._units import counted, printable
+from lightning_prof.render import wording
+from lightning_prof.render.console.screen import Screen
+from lightning_prof.render.memory_facts import memory_facts
+from lightning_prof.render.tables import console_tables, phase_table
+from lightning_prof.report.schema import Report
+from lightning_prof.report.shares import timeline_seconds
+
+_PHASES_SHOWN = 24
+_FINDINGS_SHOWN = 3
+
+
+def print_report(report: Report, saved_as: str | None = None) -> None:
+    screen = Screen()
+    _header(screen, report)
+    _findings(screen, report)
+    if (total_s := timeline_seconds(report.phases)) > 0:
+        _glance(screen, report, total_s)
+        _phases(screen, report)
+    for table in console_tables(report):
+        screen.table(table)
+    _facts(screen, report)
+    _files(screen, report, saved_as)
+    screen.show()
+
+
+def _label(name: str) -> str:
+    return name.ljust(10)
+
+
+def _header(screen: Screen, report: Report) -> None:
+    screen.gap()
+    screen.heading(f"lightning_prof: {wording.outcome(report)}")
+    screen.listed(wording.hardware_facts(report.system), style="dim")
+    screen.listed([report.system.module, *wording.model_facts(report.system)], style="dim")
+    for name, text in wording.troubles(report).items():
+        screen.wrapped(text, _label(name), "red")
+
+
+def _findings(screen: Screen, report: Report) -> None:
+    screen.gap()
+    if all_well := wording.no_findings(report):
+        screen.wrapped(all_well, style="green")
+    for number, finding in enumerate(report.findings[:_FINDINGS_SHOWN], 1):
+        style = "bold red" if finding.seconds_lost is None else "bold yellow"
+        screen.wrapped(wording.finding_title(finding), f"{number}. ", style, style)
+        screen.wrapped(finding.evidence, "   ")
+        screen.wrapped(finding.advice, "   Try: ", first_style="green")
+    screen.listed((finding.kind for finding in report.findings[_FINDINGS_SHOWN:]), "Also in the report: ", "dim")
+
+
+def _glance(screen: Screen, report: Report, total_s: float) -> None:
+    """Rollout against gradient, as one bar."""
+    if "rollout" not in report.phases or "gradient" not in report.phases:
+        return
+    rollout, gradient = (min(max(report.phases[name].seconds / total_s, 0), 1) for name in ("rollout", "gradient"))
+    width = screen.width
+    first, second = round(rollout * width), min(round((rollout + gradient) * width), width)
+    bar = Text.assemble(("█" * first, "magenta"), ("▒" * (second - first), "cyan"), ("░" * (width - second), "dim"))
+    keys = [
+        Text(f"█ rollout {rollout:.0%}", "bold magenta"),
+        Text(f"▒ gradient {gradient:.0%}", "bold cyan"),
+        Text(f"░ the rest {max(1 - rollout - gradient, 0):.0%}", "dim"),
+    ]
+    legend = Text("   ").join(keys)
+    screen.gap()
+    screen.lines += [bar, legend] if len(legend) <= width else [bar, *keys]
+
+
+def _phases(screen: Screen, report: Report) -> None:
+    table = phase_table(report, _PHASES_SHOWN)
+    screen.table(table)
+    averaged, left_out = wording.averaged_epochs(report), len(report.phases) - len(table.rows)
+    notes = [
+        averaged and f"iteration: {averaged}",
+        f"{left_out} shorter phases are in the report" if left_out else None,
+    ]
+    screen.listed(notes, style="dim")
+
+
+def _facts(screen: Screen, report: Report) -> None:
+    screen.gap()
+    for name, items in (wording.step_facts(report) | memory_facts(report)).items():
+        # Without dots, the five step times fit on one line.
+        screen.listed(items, _label(name), between="  " if name == "Step time" else " · ")
+    for note in wording.gaps(report):
+        screen.wrapped(note, _label("Note"))
+
+
+def _files(screen: Screen, report: Report, saved_as: str | None) -> None:
+    if saved_as:  # never broken, so that it can be copied
+        screen.lines.append(Text.assemble((_label("Report"), "bold"), printable(saved_as)))
+    if report.artifacts:
+        kinds = Counter(artifact.kind for artifact in report.artifacts)
+        files = ", ".join(counted(count, f"{kind} file") for kind, count in kinds.items())
+        screen.wrapped(f"{files}, in {report.artifacts[0].path.partition('/')[0]}/ beside it", _label("Captures"))

@@ -1,0 +1,1 @@
+"""The report as a web page, and inside a notebook."""
