@@ -2,11 +2,10 @@
 
 import io
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
-import matplotlib
+import matplotlib.style
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
@@ -67,12 +66,12 @@ def _finish(axes: Axes, highest: float) -> None:
     axes.legend(loc="lower left", bbox_to_anchor=(-0.02, 0.98), ncols=4, handlelength=1.1, columnspacing=1.0)
 
 
-def _phase_tree(figure: Figure, report: Report) -> bool:
+def _phase_tree(figure: Figure, report: Report) -> None:
     """Each level is a column, and a phase's height is its share of the run."""
     total = timeline_seconds(report.phases)
     rows = [row for row in phase_rows(report.phases, 120) if row.depth < _LEVELS and row.phase.seconds > 0]
     if total <= 0 or not rows:
-        return False
+        return
     axes = figure.add_axes((0, 0, 1, 1))
     levels = 1 + max(row.depth for row in rows)
     room = 54 // levels
@@ -94,13 +93,12 @@ def _phase_tree(figure: Figure, report: Report) -> bool:
         axes.bar(depths, shares, 1, starts, align="edge", color=colours, edgecolor="white")
     axes.set(xlim=(0, levels), ylim=(1, 0))
     axes.set_axis_off()
-    return True
 
 
-def _step_times(figure: Figure, report: Report) -> bool:
+def _step_times(figure: Figure, report: Report) -> None:
     blocks = [block for block in report.blocks if block.steps > 0]
     if not blocks:
-        return False
+        return
     axes = _chart(figure, "step", duration)
     steps, means = [block.last for block in blocks], [block.step_s / block.steps for block in blocks]
     slowest = [block.max_step_s or mean for block, mean in zip(blocks, means, strict=True)]
@@ -119,13 +117,12 @@ def _step_times(figure: Figure, report: Report) -> bool:
     if stalls := report.stalls.steps:
         axes.plot([one.step for one in stalls], [one.time_s for one in stalls], "o", ms=4.5, color=_RED, label="stall")
     _finish(axes, max(*slowest, *(one.time_s for one in stalls), 0))
-    return True
 
 
-def _iterations(figure: Figure, report: Report) -> bool:
+def _iterations(figure: Figure, report: Report) -> None:
     blocks = [block for block in report.iterations.blocks if block.count > 0]
     if not blocks or (len(blocks) < 2 and "rollout" not in report.phases):
-        return False
+        return
     axes = _chart(figure, "iteration (epoch)", duration)
     edges = [blocks[0].last - blocks[0].count + 0.5, *(block.last + 0.5 for block in blocks)]
     names = [name for name in ("rollout", "gradient", "validation") if name in report.phases]
@@ -143,12 +140,11 @@ def _iterations(figure: Figure, report: Report) -> bool:
         axes.vlines(edges, 0, max(below), color="white", lw=3)
     axes.set_xlim(min(edges), max(edges) + 1e-6)
     _finish(axes, max(below))
-    return True
 
 
-def _memory_over_time(figure: Figure, report: Report) -> bool:
+def _memory_over_time(figure: Figure, report: Report) -> None:
     if report.memory is None or len(samples := report.memory.samples) < 2:
-        return False
+        return
     axes = _chart(figure, "step", size)
     steps = [sample.step for sample in samples]
     axes.plot(steps, [sample.used_bytes for sample in samples], color=COLOURS["gradient"], label="after a step")
@@ -158,19 +154,17 @@ def _memory_over_time(figure: Figure, report: Report) -> bool:
         axes.axhline(limit, color=_RED, lw=1, label="limit")
         highest = max(highest, limit)
     _finish(axes, highest)
-    return True
 
 
-def _memory_by_part(figure: Figure, report: Report) -> bool:
+def _memory_by_part(figure: Figure, report: Report) -> None:
     if report.memory is None or not (parts := memory_parts(report.memory)):
-        return False
+        return
     axes = figure.add_axes((0.38, 0.04, 0.6, 0.92))
     bars = axes.barh(list(parts), list(parts.values()), height=0.6, color=COLOURS["gradient"], alpha=0.8)
     axes.bar_label(bars, [size(held) for held in parts.values()], padding=4)
     axes.set(xlim=(0, 1.35 * max(parts.values())), ylim=(max(len(parts), 5) - 0.5, -0.5), xticks=[])
     axes.spines["bottom"].set_visible(False)
     axes.tick_params(length=0)
-    return True
 
 
 _FIGURES = {
@@ -182,24 +176,16 @@ _FIGURES = {
 }
 
 
-@contextmanager
-def _own_style() -> Iterator[None]:
-    """matplotlib's defaults and ours, whatever the user's style is."""
-    defaults = {key: value for key, value in matplotlib.rcParamsDefault.items() if not key.startswith("backend")}
-    with matplotlib.rc_context(), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # glyphs that matplotlib's font lacks are drawn by the browser
-        matplotlib.rcParams.update({**defaults, **_STYLE})
-        yield
-
-
 def render_figures(report: Report, file_format: str) -> dict[str, bytes]:
     """The figures that this report has data for, by name, as "svg" or "png"."""
     rendered = {}
     metadata = dict.fromkeys(("Creator", "Date", "Format", "Type")) if file_format == "svg" else None
-    with _own_style():
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():  # whatever the user's style is
+        warnings.simplefilter("ignore")  # glyphs that matplotlib's font lacks are drawn by the browser
         for name, draw in _FIGURES.items():
             figure, file = Figure(figsize=_INCHES, dpi=150), io.BytesIO()
-            if draw(figure, report):
+            draw(figure, report)
+            if figure.axes:
                 figure.savefig(file, format=file_format, metadata=metadata)
                 rendered[name] = file.getvalue()
     return rendered

@@ -2,6 +2,7 @@
 
 from lightning_prof._phases import leaf_of, parent_of
 from lightning_prof._units import amount, size
+from lightning_prof.render.wording import present
 from lightning_prof.report.schema import Report
 from lightning_prof.report.sections import Memory
 
@@ -30,26 +31,25 @@ def memory_facts(report: Report) -> dict[str, list[str]]:
     if memory is None or memory.peak_bytes is None:
         return {}
     on_gpu = memory.measure == "cuda_allocated"
-    facts: dict[str, list[object]] = {
-        "Memory": [
+    facts = {
+        "Memory": present(
             len(report.ranks) > 1 and f"rank {report.rank}",
             f"peak {size(memory.peak_bytes)} of {size(memory.capacity_bytes)} {'on the GPU' if on_gpu else '(RSS)'}",
             f"{size(memory.headroom_bytes)} to spare",
             on_gpu and f"{size(memory.reserved_bytes)} reserved",
             on_gpu and f"host {size(memory.host_peak_bytes)}",
             memory.growth_bytes_per_step and f"grows {size(memory.growth_bytes_per_step)} a step",
-        ],
+        ),
         "Made of": [f"{name} {size(held)}" for name, held in memory_parts(memory).items()],
         "Peaks" if on_gpu else "Tensors": [
             f"{leaf_of(path)} {size(held)}"
             for path, held in memory.phases.items()
             if path in _PHASES_SHOWN or (parent_of(path) == "gradient" and leaf_of(path) in _STEP_PARTS_SHOWN)
         ],
-        "Batch": [
+        "Batch": present(
             memory.inference_peak_bytes and f"inference at 1: {size(memory.inference_peak_bytes)}",
             memory.training_peak_bytes and f"training at {memory.batch_size}: {size(memory.training_peak_bytes)}",
             memory.max_batch_size is not None and f"about {amount(memory.max_batch_size)} should fit (an estimate)",
-        ],
+        ),
     }
-    phrases = {name: [item for item in items if isinstance(item, str)] for name, items in facts.items()}
-    return {name: items for name, items in phrases.items() if items}
+    return {name: items for name, items in facts.items() if items}

@@ -28,20 +28,21 @@ def _interest(path: str, phase: Phase) -> float:
     return phase.seconds * (0.1 if top_of(path) == "validation" else 0.8) ** depth
 
 
+def _turn(path: str) -> int:
+    """A phase's fixed place among its siblings. Those without one come last."""
+    parent, name = parent_of(path), leaf_of(path)
+    order = TOP_LEVEL if not parent else _STEP_ORDER if parent in TOP_LEVEL[1:5] else ()
+    return order.index(name) if name in order else len(order)
+
+
 def phase_rows(phases: dict[str, Phase], limit: int | None = None) -> list[PhaseRow]:
     """Depth first: a step's parts in the order they run, other children longest first. `limit` drops the shortest."""
-    ranked = sorted(phases, key=lambda path: (-_interest(path, phases[path]), len(path)))
-    children: dict[str, list[str]] = {}
-    for path in ranked[:limit]:
-        children.setdefault(parent_of(path), []).append(path)
-    rows: list[PhaseRow] = []
-    pending = [""]
-    while pending:
-        path = pending.pop()
-        if path:
-            rows.append(PhaseRow(path, path.count("/"), phases[path]))
-        order = TOP_LEVEL if not path else _STEP_ORDER if path in TOP_LEVEL[1:5] else ()
-        below = [child for child in children.get(path, ()) if child]
-        below.sort(key=lambda child: order.index(leaf_of(child)) if leaf_of(child) in order else len(order))
-        pending += reversed(below)
-    return rows
+    ranked = sorted(phases, key=lambda path: (-_interest(path, phases[path]), len(path)))[:limit]
+    # A phase's position extends its parent's, so sorting by position puts it under its parent.
+    positions: dict[str, tuple[int, ...]] = {"": ()}
+    for path in sorted(ranked, key=lambda path: (path.count("/"), _turn(path))):
+        if path and parent_of(path) in positions:
+            positions[path] = (*positions[parent_of(path)], len(positions))
+    return [
+        PhaseRow(path, path.count("/"), phases[path]) for path in sorted(positions, key=positions.__getitem__) if path
+    ]

@@ -10,12 +10,13 @@ from lightning_prof.render.phase_rows import PhaseRow, phase_rows
 from lightning_prof.render.table import Column, Row, Table, Tone
 from lightning_prof.render.wording import window_name
 from lightning_prof.report.schema import Report
-from lightning_prof.report.sections import Cost, Finding, Rank, SlowStep
+from lightning_prof.report.sections import Capture, Cost, Finding, Rank, SlowStep
 from lightning_prof.report.shares import steady_total, timeline_seconds
 
 _PHASE_TONES: dict[str, Tone] = {"rollout": "rollout", "gradient": "gradient"}
 _DEEPEST_INDENT = 8
 _FASTEST_RANKS_SHOWN = 2
+_NO_CAPTURE = Capture("none")  # gives a table with no rows, which no view shows
 
 
 def phase_table(report: Report, limit: int | None = None) -> Table[PhaseRow]:
@@ -109,9 +110,7 @@ def _cost_columns(heading: str, on_device: bool) -> list[Column[Cost]]:
 
 def operator_table(report: Report, each: int, phases: int | None = None) -> Table[Cost]:
     """From the latest trace: `each` operators under each of the first `phases`."""
-    trace = next((capture for capture in reversed(report.captures) if capture.operators), None)
-    if trace is None:
-        return Table([], [])
+    trace = next((capture for capture in reversed(report.captures) if capture.operators), _NO_CAPTURE)
     rows: list[Row[Cost]] = []
     for path, costs in list(trace.operators.items())[:phases]:
         rows += [Row(path, "group"), *(Row(cost, depth=1) for cost in costs[:each])]
@@ -121,9 +120,7 @@ def operator_table(report: Report, each: int, phases: int | None = None) -> Tabl
 
 def function_table(report: Report) -> Table[Cost]:
     """From the latest call graph."""
-    graph = next((capture for capture in reversed(report.captures) if capture.functions), None)
-    if graph is None:
-        return Table([], [])
+    graph = next((capture for capture in reversed(report.captures) if capture.functions), _NO_CAPTURE)
     columns = _cost_columns(f"costliest functions, {window_name(graph)}", on_device=False)
     return Table(columns, [Row(cost) for cost in graph.functions])
 
@@ -145,9 +142,9 @@ def page_tables(report: Report) -> dict[str, list[Table[Any]]]:
 def wandb_tables(report: Report) -> dict[str, Table[Any]]:
     """By their public names."""
     memory = memory_table(report)
-    always: dict[str, Table[Any]] = {
+    return {
         "phases": phase_table(report),
         "findings": finding_table(report),
         "ranks": rank_table(report),
+        **({"memory": memory} if memory.rows else {}),
     }
-    return {**always, "memory": memory} if memory.rows else always

@@ -5,13 +5,18 @@ from lightning_prof.report.schema import Report
 from lightning_prof.report.sections import Capture, Finding, System
 
 
+def present(*phrases: object) -> list[str]:
+    """The phrases that apply. One that does not is None, or whatever else made its condition false."""
+    return [phrase for phrase in phrases if phrase and isinstance(phrase, str)]
+
+
 def outcome(report: Report) -> str:
     state = {"running": "running for", "finished": "finished in"}.get(report.status, f"{report.status} after")
     return f"{report.stage} {state} {duration(report.wall_s)}"
 
 
 def hardware_facts(system: System) -> list[str]:
-    facts = [
+    return present(
         system.gpu_name and f"{system.gpu_name} ({size(system.gpu_memory_bytes)})",
         None if system.gpu_name or system.device == "cpu" else system.device,
         None if system.cpu_count is None else counted(system.cpu_count, "CPU"),
@@ -20,19 +25,17 @@ def hardware_facts(system: System) -> list[str]:
         system.torch and f"torch {system.torch}",
         system.lightning and f"Lightning {system.lightning}",
         system.gpu_name and system.cuda and f"CUDA {system.cuda}",
-    ]
-    return list(filter(None, facts))
+    )
 
 
 def model_facts(system: System) -> list[str]:
     frozen = system.trainable_parameters not in (None, system.parameters)
-    facts = [
+    return present(
         None if system.parameters is None else f"{amount(system.parameters)} parameters",
         f"{amount(system.trainable_parameters)} trainable" if frozen else None,
         system.precision,
-        ", ".join(filter(None, (system.strategy, f"{system.world_size} ranks"))) if system.world_size > 1 else None,
-    ]
-    return list(filter(None, facts))
+        ", ".join(present(system.strategy, f"{system.world_size} ranks")) if system.world_size > 1 else None,
+    )
 
 
 def _at_step(step: int | None, logger_step: int | None) -> str:
@@ -78,15 +81,14 @@ def step_facts(report: Report) -> dict[str, list[str]]:
 
 def _step_counts(report: Report) -> list[str]:
     steps = report.steps
-    counts = [
+    return present(
         f"{steps.count:,}",
         f"{steps.warmup:,} warm-up" if steps.warmup else None,
         f"{steps.captured:,} captured" if steps.captured else None,
         f"{steps.timed:,} timed" if steps.timed != steps.count else None,
         f"{report.stalls.count:,} stalled" if report.stalls.count else None,
         f"start-up took {duration(report.startup_s)}" if report.startup_s else None,
-    ]
-    return list(filter(None, counts))
+    )
 
 
 def _step_times(report: Report) -> list[str]:
@@ -99,14 +101,13 @@ def _step_times(report: Report) -> list[str]:
 
 def _speeds(report: Report) -> list[str]:
     steps = report.steps
-    rates = [
+    return present(
         None if steps.samples_per_s is None else f"{amount(steps.samples_per_s)} samples/s",
         None if steps.tokens_per_s is None else f"{amount(steps.tokens_per_s)} tokens/s",
         None if steps.flops_per_s is None else f"{flops(steps.flops_per_s)}/s",
         None if steps.mfu is None else f"MFU {steps.mfu:.1%}",
         f"over {len(report.ranks)} ranks" if len(report.ranks) > 1 and steps.samples_per_s else None,
-    ]
-    return list(filter(None, rates))
+    )
 
 
 def gaps(report: Report) -> list[str]:
