@@ -4,7 +4,7 @@ import threading
 import time
 from types import SimpleNamespace
 
-os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true")
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true", COLUMNS="80")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run side by side, one for each core
 
 import pytest

@@ -199,7 +199,10 @@ def _differences(before: list[Report], after: list[Report]) -> list[str]:
     }
     warnings = []
     for name, fact in facts.items():
-        old, now = (", ".join(dict.fromkeys(str(fact(report)) for report in side)) for side in (before, after))
+        old, now = (
+            ", ".join(dict.fromkeys(str(fact(report)).replace("None", "none") for report in side))
+            for side in (before, after)
+        )
         if len({fact(report) for report in (*before, *after)}) > 1:
             warnings.append(f"The {name} differs: {old} in base, {now} in new.")
     for side, reports in (("base", before), ("new", after)):

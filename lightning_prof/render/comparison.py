@@ -72,8 +72,3 @@ def verdict(comparison: Comparison) -> str:
             f" Peak memory rose {comparison.memory_percent:.1f}%, past its limit of {comparison.fail_memory_above:g}%."
         )
     return f"No pass. {comparison.doubt} {text}" if comparison.doubt else text
-
-
-def warnings(comparison: Comparison) -> list[str]:
-    """A fact that one side lacks, such as a plain loop's Lightning version, reads as a word."""
-    return [warning.replace(" None", " none") for warning in comparison.warnings]

@@ -4,7 +4,7 @@ import re
 
 from lightning_prof._units import printable
 from lightning_prof.analysis.comparison import Comparison
-from lightning_prof.render.comparison import comparison_table, verdict, warnings
+from lightning_prof.render.comparison import comparison_table, verdict
 
 
 def _literal(text: str) -> str:
@@ -23,4 +23,4 @@ def comparison_markdown(comparison: Comparison) -> str:
         name, *figures = table.cells(row)
         lines.append([f"**{name}**" if row.tone == "strong" else _code(name), *figures])
     parts = [f"**{verdict(comparison)}**", "\n".join(f"| {' | '.join(cells)} |" for cells in lines)]
-    return "\n\n".join([*parts, *(f"> {_literal(warning)}" for warning in warnings(comparison))]) + "\n"
+    return "\n\n".join([*parts, *(f"> {_literal(warning)}" for warning in comparison.warnings)]) + "\n"

@@ -11,9 +11,11 @@ import wandb
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger, WandbLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from lightning_prof import ProfilerSuite, TraceCapture, phase
+from lightning_prof import ProfilerSuite, Report, TraceCapture, phase
 from lightning_prof.cli.main import main
 from lightning_prof.engine import run as engine
+from lightning_prof.render.wandb.content import media
+from tests.analysis.test_stored_reports import SCHEMA_1
 from tests.cli.test_commands import CONFIGS, MINE
 from tests.toys import CLOCK, Toy, loader, profile, spend, trainer
 
@@ -142,6 +144,16 @@ def test_the_wandb_config_and_the_resolved_experiment():
     )
     experiment = read_back()[2]["prof"]["experiment"]
     assert (experiment["model"]["init_args"]["rate"], experiment["trainer"]["max_epochs"]) == (1, 1)
+
+
+def test_the_tables_keep_their_public_names():
+    tables = {name: value for name, value in media(Report.load(SCHEMA_1)).items() if isinstance(value, wandb.Table)}
+    assert {name: table.columns for name, table in tables.items()} == {
+        "prof/run/phases": ["phase", "total_s", "iteration_s", "calls", "call_s", "share"],
+        "prof/run/findings": ["kind", "phase", "rank", "seconds_lost", "evidence", "advice"],
+        "prof/run/ranks": ["rank", "work_s", "waiting_s", "steps", "step_s", "peak_bytes", "status"],
+        "prof/run/memory": ["part", "bytes"],
+    }
 
 
 def test_saving_a_dashboard_needs_names(capsys):

@@ -1,7 +1,7 @@
 """A comparison as about one screen of text."""
 
 from lightning_prof.analysis.comparison import Comparison
-from lightning_prof.render.comparison import comparison_table, verdict, warnings
+from lightning_prof.render.comparison import comparison_table, verdict
 from lightning_prof.render.console.screen import Screen
 
 
@@ -13,6 +13,6 @@ def print_comparison(comparison: Comparison) -> None:
     screen.table(comparison_table(comparison))
     if comparison.warnings:
         screen.gap()
-    for warning in warnings(comparison):
+    for warning in comparison.warnings:
         screen.wrapped(warning, "Warning  ", "yellow")
     screen.show()
