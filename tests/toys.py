@@ -6,6 +6,7 @@ import sys
 import textwrap
 import warnings
 from contextlib import contextmanager
+from importlib.metadata import version
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -17,6 +18,7 @@ from lightning_prof import ProfilerSuite
 from lightning_prof._errors import ProfilerWarning
 
 ROOT = Path(__file__).parent.parent
+LIGHTNING = tuple(map(int, version("lightning").split(".")[:2]))
 MS = 0.001
 QUIET = {
     "accelerator": "cpu",

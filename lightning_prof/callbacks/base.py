@@ -2,11 +2,9 @@
 
 import copy
 import weakref
-from collections.abc import Sequence
-from functools import partial
 from typing import Any, NoReturn
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 
 from lightning_prof._errors import InputError
 from lightning_prof._report import Report
@@ -15,6 +13,7 @@ from lightning_prof.engine.options import Kind, Options
 from lightning_prof.engine.plan import without_second_set
 from lightning_prof.loops.trainer.driver import TrainerDriver
 from lightning_prof.loops.trainer.handoff import Handoff
+from lightning_prof.loops.trainer.namespaces import Callback
 
 _UNUSED_STEP_HOOKS = (
     "on_train_batch_start",
@@ -45,6 +44,9 @@ class ProfilerCallback(Options, Callback):
         """The report of the latest run, or None before one has ended."""
         return self._handoff.receive()
 
+    def _receive(self, report: Report, to_parent: bool) -> None:
+        self._handoff.send(report, to_parent)
+
     def profile(self, action_name: str) -> NoReturn:
         """Lightning calls this only on what was given as `Trainer(profiler=)`."""
         name = type(self).__name__
@@ -56,7 +58,7 @@ class ProfilerCallback(Options, Callback):
         ours = without_second_set([one for one in given if isinstance(one, ProfilerCallback)])
         trainer.callbacks = [one for one in given if one in ours or not isinstance(one, ProfilerCallback)]  # type: ignore[attr-defined]
         if self is ours[0] and switch("LIGHTNING_PROF") is not False:
-            self._driver = weakref.ref(TrainerDriver(trainer, ours, partial(_deliver, ours)))
+            self._driver = weakref.ref(TrainerDriver(trainer, ours))
 
     def _on_evaluation_batch_end(self, trainer: Trainer, pl_module: object, outputs: Any, batch: Any, *_: Any) -> None:
         if driver := self._driver and self._driver():
@@ -78,8 +80,3 @@ class ProfilerCallback(Options, Callback):
         # `log` and `log_dict` are the module's, set by the Trainer: they would drag the whole model into a copy.
         kept = {name: value for name, value in vars(self).items() if name not in ("log", "log_dict")}
         return {**kept, "_driver": None}
-
-
-def _deliver(callbacks: Sequence[ProfilerCallback], report: Report, to_parent: bool) -> None:
-    for callback in callbacks:
-        callback._handoff.send(report, to_parent)

@@ -167,7 +167,8 @@ class DAgger(LightningModule):
     def on_train_epoch_start(self) -> None:
         loop = self.trainer.fit_loop
         spent = loop.epoch_loop.batch_progress.current.completed >= self.trainer.num_training_batches
-        if loop.restarted_on_epoch_start or (loop.restarting and spent):
+        at_epoch_start = getattr(loop, "restarted_on_epoch_start", False)  # Lightning tells this from 2.5 on
+        if at_epoch_start or (loop.restarting and spent):
             # Resumed between two epochs' batches: Lightning still counts the earlier one's, and would run none.
             loop.epoch_loop.batch_progress.reset_on_run()
         if not loop.restarting:  # on a resume, only the first fetch can tell where the epoch stands

@@ -88,6 +88,9 @@ class Options:
         if kind in DEFAULT_WINDOW_STEPS:
             self._check_window()
 
+    def _receive(self, report: Any, to_parent: bool) -> None:
+        """Take the run's report. `to_parent` says that the user's own copy of this object is in a parent process."""
+
     def _check_window(self) -> None:
         if self.epoch is not None and (self.start_step, self.num_steps, self.every_n_steps) != (None, None, None):
             raise InputError(

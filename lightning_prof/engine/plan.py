@@ -14,12 +14,13 @@ _DEFAULT_WARMUP_STEPS = 3
 def without_second_set(requested: Sequence[_Options]) -> list[_Options]:
     """Leave out what a command added where the script has one of that kind. The command's `--dirpath` still wins."""
     kept = [one for one in requested if not one._is_automatic]
-    for automatic in (one for one in reversed(requested) if one._is_automatic):
-        for one in requested:
-            one.dirpath = automatic.dirpath or one.dirpath
-            one._experiment = automatic._experiment or one._experiment
+    added = [one for one in requested if one._is_automatic]
+    dirpath = next((one.dirpath for one in added if one.dirpath), None)
+    experiment = next((one._experiment for one in added if one._experiment), None)
+    for one in requested:
+        one.dirpath, one._experiment = dirpath or one.dirpath, experiment or one._experiment
     kinds = {one._kind for one in kept}
-    for automatic in (one for one in requested if one._is_automatic and one._kind not in kinds):
+    for automatic in (one for one in added if one._kind not in kinds):
         kept.append(automatic)
         kinds |= {automatic._kind} - DEFAULT_WINDOW_STEPS.keys()
     return [one for one in requested if one in kept]

@@ -98,10 +98,13 @@ class Run:
             failure.step, failure.logger_step = self.timeline.open_step(self._loop.logger_step())
         return failure
 
-    def finish(self, error: BaseException | None, status: Status | None = None) -> None:
-        """Stop recording, and save the report. With a `status`, this rank is ending early and on its own."""
+    def finish(self, error: BaseException | None, status: Status | None = None) -> bool:
+        """Stop recording and save the report, or return False if that has been done.
+
+        With a `status`, this rank is ending early and on its own.
+        """
         if self._finished:
-            return
+            return False
         failure = None if error is None else self.failure(error)
         self.stop(error)
         if error is not None:
@@ -109,6 +112,7 @@ class Run:
         if self.output.is_claimed:
             together = error is None and status is None
             self.guard.call("making the report", self._deliver, status or _status_after(error), failure, together)
+        return True
 
     def stop(self, error: BaseException | None) -> None:
         """Stop recording, and release all that the collectors hold."""

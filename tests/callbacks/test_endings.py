@@ -3,11 +3,12 @@
 import os
 import signal
 import time
+from contextlib import nullcontext
 
 import pytest
 
 from lightning_prof import ProfilerSuite, Report, phase
-from tests.toys import Toy, assert_sound, loader, ms, spend, trainer
+from tests.toys import LIGHTNING, Toy, assert_sound, loader, ms, spend, trainer
 
 pytestmark = pytest.mark.usefixtures("clock")
 
@@ -29,14 +30,14 @@ def fit_until(end, raises):
     fitter = trainer(suite, limit_val_batches=0)
     own_profiler, on_interrupt = fitter.profiler, signal.getsignal(signal.SIGINT)
     try:
-        with pytest.raises(raises) as caught:
+        with pytest.raises(raises) if raises else nullcontext() as caught:
             fitter.fit(Ending(end), loader())
     finally:
         signal.signal(signal.SIGINT, on_interrupt)  # Lightning ignores Ctrl-C after the first
     assert fitter.profiler is own_profiler
     assert Report.load("profile") == suite.report
     assert_sound(suite.report)
-    return suite.report, caught.value
+    return suite.report, caught and caught.value
 
 
 def test_an_error(capsys):
@@ -56,7 +57,7 @@ def test_ctrl_c():
     def interrupt():
         raise KeyboardInterrupt
 
-    report, _ = fit_until(interrupt, SystemExit)
+    report, _ = fit_until(interrupt, SystemExit if LIGHTNING >= (2, 4) else None)  # older ones swallow it
     assert (report.status, report.steps.count) == ("interrupted", 6)
 
 

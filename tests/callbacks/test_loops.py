@@ -13,6 +13,7 @@ from lightning.pytorch.tuner import Tuner
 from lightning_prof import ProfilerSuite, Report, phase
 from lightning_prof.engine import run as engine
 from tests.toys import (
+    LIGHTNING,
     QUIET,
     STEP_MS,
     Stream,
@@ -219,9 +220,17 @@ def test_validation_sanity_check_and_checkpoints_stay_out_of_steps():
 def test_resume(saved_at):
     saver = ModelCheckpoint("saved", "last", every_n_train_steps=saved_at)
     profile(Toy(), saver, max_steps=saved_at, enable_checkpointing=True)
-    report = profile(ckpt_path="saved/last.ckpt", max_steps=20)
+    logged = []  # Lightning 2.2 resumes its loggers one step early
+
+    def note_logger_step(fitter, *_):
+        logged.append(fitter.fit_loop.epoch_loop._batches_that_stepped)
+
+    report = profile(
+        Toy(), LambdaCallback(on_train_batch_end=note_logger_step), ckpt_path="saved/last.ckpt", max_steps=20
+    )
+    assert logged[0] == saved_at - (LIGHTNING < (2, 5))
     assert own_ms(report) == toy_ms(20 - saved_at)
-    assert all(step.logger_step == step.step + saved_at for step in report.steps.slowest)
+    assert all(step.logger_step == logged[step.step] == step.step + logged[0] for step in report.steps.slowest)
     assert Report.load("profile/previous/1").steps.count == saved_at
 
 
@@ -251,7 +260,7 @@ def test_lr_find_leaves_no_report_and_the_fit_after_it_is_whole(tmp_path):
 
 def test_a_learning_rate_finder_in_the_same_fit_is_start_up():
     report = profile(Toy(), LearningRateFinder(num_training_steps=5, update_attr=False))
-    assert own_ms(report) == toy_ms(10)
+    assert own_ms(report) == toy_ms(10 if LIGHTNING >= (2, 5) else 5)  # older finders use up the epoch's first batches
     assert report.startup_s >= 5 * STEP_MS / 1000
 
 

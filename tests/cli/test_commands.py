@@ -282,7 +282,8 @@ assert main(["report", "profile"]) == main(["compare", "profile", "profile"]) ==
 for arguments in [["--version"], ["--help"], *([name, "--help"] for name in {list(COMMANDS)})]:
     with contextlib.suppress(SystemExit):
         main(arguments)
-print("HEAVY", [name for name in ("torch", "lightning", "numpy", "matplotlib", "jinja2", "wandb") if name in sys.modules])
+heavy = ("torch", "lightning", "numpy", "matplotlib", "jinja2", "wandb")
+print("HEAVY", [name for name in heavy if name in sys.modules])
 """
     printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert "HEAVY []" in printed

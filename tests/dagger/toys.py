@@ -93,7 +93,7 @@ class Scripted(Walker):
 
 
 def toy(**options):
-    pl.seed_everything(0, verbose=False)
+    pl.seed_everything(0)
     defaults = {
         "policy": Walker(),
         "make_oracle": make_homing,

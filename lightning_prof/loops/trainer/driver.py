@@ -47,12 +47,12 @@ def _preceded(context: Context, first: Callable[[], object]) -> Context:
 
 
 class TrainerDriver:
-    """One `fit`, `validate`, `test` or `predict` call. `deliver` takes the report, and if a parent awaits it."""
+    """One `fit`, `validate`, `test` or `predict` call."""
 
-    def __init__(self, trainer: Any, callbacks: Sequence[Options], deliver: Callable[[Report, bool], None]) -> None:
+    def __init__(self, trainer: Any, callbacks: Sequence[Options]) -> None:
         if isinstance(trainer.profiler, ActionProfiler):  # this stage was started from inside another
             trainer.profiler.driver.abandon()
-        self._trainer, self._first_callback, self._deliver = trainer, callbacks[0], deliver
+        self._trainer, self._callbacks = trainer, callbacks
         self._loop = TrainerLoop(trainer)
         self._stage = self._loop.stage
         self._epoch_loop = trainer.fit_loop.epoch_loop
@@ -78,13 +78,12 @@ class TrainerDriver:
             timeline.begin_epoch(0)
 
     def finish(self, error: BaseException | None, status: Status | None = None) -> None:
-        had_report = self.run.report is not None
         self._patches.undo()
         self._profiler.contexts.clear()
-        self.run.finish(error, status)
-        if self.run.report is not None and not had_report:
-            in_child = is_a(self._trainer.strategy.launcher, "_MultiProcessingLauncher")
-            self._deliver(Report(**vars(self.run.report)), in_child and self._trainer.local_rank == 0)
+        if self.run.finish(error, status) and self.run.report is not None:
+            report, launcher = Report(**vars(self.run.report)), self._trainer.strategy.launcher
+            for callback in self._callbacks:
+                callback._receive(report, is_a(launcher, "_MultiProcessingLauncher") and self._trainer.local_rank == 0)
 
     def abandon(self) -> None:
         """End a run whose Trainer has gone on to another stage."""
@@ -145,7 +144,7 @@ class TrainerDriver:
 
     def _is_our_loop(self) -> bool:
         """False while a learning-rate or batch-size finder runs a loop of its own, with the callbacks set aside."""
-        return self._first_callback in self._trainer.callbacks
+        return self._callbacks[0] in self._trainer.callbacks
 
     def _train_batch_done(self) -> None:
         if self._timeline.span.step is not None:  # each callback's hook comes here
