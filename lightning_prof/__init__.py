@@ -1,4 +1,4 @@
-"""Where a Lightning run's time and memory go, and what to change.
+"""Where a training run's time and memory go, and what to change.
 
 The names in `__all__` are the public interface. They load on first use, so that reading a report never imports torch.
 """
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from lightning_prof.callbacks.step_timer import StepTimer
     from lightning_prof.callbacks.suite import ProfilerSuite
     from lightning_prof.callbacks.trace_capture import TraceCapture
+    from lightning_prof.loops.profile import profile
     from lightning_prof.preflight.estimator import estimate
     from lightning_prof.recording.marks import phase, range_pop, range_push
 
@@ -32,6 +33,7 @@ __all__ = [
     "compare",
     "estimate",
     "phase",
+    "profile",
     "range_pop",
     "range_push",
 ]
@@ -48,6 +50,7 @@ _HOMES = {
     "compare": "analysis.comparison",
     "estimate": "preflight.estimator",
     "phase": "recording.marks",
+    "profile": "loops.profile",
     "range_pop": "recording.marks",
     "range_push": "recording.marks",
 }
@@ -56,6 +59,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name not in ("Report", "compare"):
+        import_module("torch")  # under `lightning-prof run` this loads the profiler, so none of it may be half loaded
     value = globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
     return value
 

@@ -4,7 +4,7 @@ import os
 import re
 import sys
 import sysconfig
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 PROFILER = "lightning_prof"
 PYTHON = "python"
@@ -50,6 +50,12 @@ def home_of(instance: object) -> tuple[str, ...]:
     if file is None or library_of(file) in FOUNDATIONS:
         return ()
     return (os.path.join(os.path.dirname(file), "") if getattr(module, "__package__", None) else file,)
+
+
+def folders_of_libraries(files: Iterable[str]) -> tuple[str, ...]:
+    """The folders of the installed libraries that `files` belong to, other than the `FOUNDATIONS`."""
+    matches = filter(None, map(_INSTALLED.match, files))
+    return tuple({match[0] + os.sep for match in matches if match[1] not in FOUNDATIONS})
 
 
 def is_a(instance: object, class_name: str) -> bool:

@@ -1,8 +1,9 @@
-"""Wraps methods on single objects for the length of a run."""
+"""Wraps functions and methods for the length of a run, and puts them back."""
 
 import functools
+import inspect
 from collections.abc import Callable
-from types import MethodType
+from types import MethodType, ModuleType
 from typing import Any
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -38,7 +39,7 @@ def unwrapped(value: Any) -> Any:
 
 class Patches:
     def __init__(self) -> None:
-        self._made: list[tuple[dict[str, Any], str, object, object]] = []
+        self._made: list[tuple[object, str, object, object]] = []
 
     def wrap(self, owner: object, name: str, decorate: Decorator) -> None:
         """Replace `owner.name` by `decorate` of it. A method that this version of a library lacks is passed over."""
@@ -53,19 +54,29 @@ class Patches:
             replacement = MethodType(function, owner)
         else:
             replacement = _Wrapper(original, decorate(original))
-        attributes = vars(owner)
-        self._made.append((attributes, name, attributes.get(name, _ABSENT), replacement))
-        attributes[name] = replacement
+        self._made.append((owner, name, vars(owner).get(name, _ABSENT), replacement))
+        vars(owner)[name] = replacement
+
+    def wrap_definition(self, home: type | ModuleType, name: str, decorate: Decorator) -> None:
+        """Replace a class's method for all its instances, or a module's function, by a function of the same name."""
+        found = inspect.getattr_static(home, name)
+        is_boxed = isinstance(found, staticmethod | classmethod)
+        function = found.__func__ if is_boxed else found
+        wrapped = functools.wraps(function)(decorate(function))
+        replacement = type(found)(wrapped) if is_boxed else wrapped
+        self._made.append((home, name, vars(home).get(name, _ABSENT), replacement))
+        setattr(home, name, replacement)
 
     def undo(self) -> None:
         while self._made:
-            attributes, name, before, replacement = self._made.pop()
-            if attributes.get(name) is not replacement:
+            owner, name, before, replacement = self._made.pop()
+            if vars(owner).get(name) is not replacement:
                 continue  # the user has set it anew
+            base: Any = type if isinstance(owner, type) else object  # an owner's own `__setattr__` has no say
             if before is _ABSENT:
-                del attributes[name]
+                base.__delattr__(owner, name)
             else:
-                attributes[name] = before
+                base.__setattr__(owner, name, before)
 
 
 def between(before: Callable[[], object] | None = None, after: Callable[[], object] | None = None) -> Decorator:

@@ -60,7 +60,7 @@ def clock(monkeypatch):
 def cuda(clock, monkeypatch):
     """The profiler sees a simulated GPU, while the tensors stay on the CPU."""
     simulated = SimulatedCuda()
-    monkeypatch.setattr(device, "torch", SimpleNamespace(cuda=simulated, backends=torch.backends))
+    monkeypatch.setattr(device, "torch", SimpleNamespace(cuda=simulated, backends=torch.backends, device=torch.device))
     monkeypatch.setattr(engine, "open_device", lambda _: device.CudaDevice(torch.device("cuda", 0)))
     waiting = SimpleNamespace(monotonic=time.monotonic, sleep=lambda seconds: clock.spend(1000 * seconds))
     monkeypatch.setattr(device_timeline, "time", waiting)

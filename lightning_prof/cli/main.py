@@ -14,7 +14,7 @@ from lightning_prof._errors import InputError
 COMMANDS = {
     "dagger": "profile a few DAgger iterations; with no config, on the built-in maze",
     "fit": "train any LightningModule through LightningCLI, with the suite attached",
-    "run": "profile an unmodified Lightning script",
+    "run": "profile an unmodified script: plain PyTorch, Fabric or a Trainer",
     "report": "show a saved report",
     "compare": "judge whether a run became slower",
     "estimate": "memory, speed, batch size and GPUs, before training",

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from statistics import fmean
@@ -10,6 +11,7 @@ from typing import Any, Literal, cast
 import gymnasium
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning_utilities.core.imports import RequirementCache
 from torch import Tensor, nn
 
 from lightning_prof import phase
@@ -289,6 +291,12 @@ class DAgger(LightningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if "dagger" in checkpoint:
             self._history.load_state_dict(checkpoint["dagger"])
+            if self._trainer is not None and self._trainer.state.fn == "fit" and not RequirementCache("lightning>=2.6"):
+                warnings.warn(
+                    "Before Lightning 2.6, a resumed DAgger run can repeat or skip steps, so it may differ from an "
+                    "unbroken one. Upgrade Lightning to resume exactly.",
+                    stacklevel=2,
+                )
         elif "optimizer_states" in checkpoint:
             raise InputError("the checkpoint holds no DAgger state. Give one that a DAgger run saved.")
 

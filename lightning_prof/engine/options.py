@@ -11,6 +11,7 @@ Kind = Literal["ProfilerSuite", "StepTimer", "PhaseBreakdown", "MemoryAudit", "T
 Rule = tuple[Callable[[Any], object], str]
 
 TO_THE_END = -1
+LOG_EVERY_N_STEPS = 50  # as in a Trainer
 DEFAULT_WINDOW_STEPS = {"TraceCapture": 3, "NVTXWindow": 3, "CallGraph": 1}
 
 
@@ -49,6 +50,7 @@ _RULES: dict[str, Rule] = {
     "epoch": _count_from(0),
     "ranks": (_lists_ranks, "a list of ranks, such as [0]"),
     "top": _count_from(1),
+    "log_every_n_steps": _count_from(1),
 }
 
 
@@ -71,6 +73,7 @@ class Options:
     record_shapes = with_stack = with_flops = profile_memory = autograd_ranges = False
     ranks: Sequence[int] | None = None
     top = 25
+    log_every_n_steps = LOG_EVERY_N_STEPS  # only a plain loop has it; a Trainer has its own
 
     _is_automatic = False  # added by a command or by LIGHTNING_PROF=1
     _experiment: dict[str, Any] | None = None  # the command's resolved config, for W&B

@@ -9,9 +9,9 @@ from lightning_prof._storage import Folder
 from lightning_prof.analysis.merge import merge_ranks
 from lightning_prof.engine.loop import Ranks
 from lightning_prof.engine.ranks import ReportExchange
-from lightning_prof.render.console.report import print_report
 from lightning_prof.report.schema import MAX_ARTIFACTS, Report, report_stem, to_json
 from lightning_prof.report.sections import Artifact
+from lightning_prof.tensors.randomness import random_state_kept
 
 _MERGING = "merging the ranks' reports"
 
@@ -95,4 +95,8 @@ class Output:
         self.write(f"{report_stem(self._stage)}.html", html_page(report))
 
     def show(self, report: Report) -> None:
+        # Importing rich draws from `random`, so it must not load before or during training.
+        with random_state_kept():
+            from lightning_prof.render.console.report import print_report
+
         print_report(report, self.saved_as and self.folder.locate(self.saved_as))

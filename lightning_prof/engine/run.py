@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from datetime import datetime, timezone
 from functools import partial
+from typing import NamedTuple
 
 from lightning_prof._errors import Guard, is_out_of_memory, message_of
 from lightning_prof.analysis.findings import find
@@ -32,6 +33,12 @@ from lightning_prof.report.sections import Failure, Settings
 clock: Callable[[], float] = time.perf_counter  # tests put a clock of their own here
 
 _STEPS_COMPARED = 200  # the latest, between ranks
+
+
+class Position(NamedTuple):
+    step: int | None = None
+    logger_step: int | None = None
+    phase: str | None = None
 
 
 class Run:
@@ -90,22 +97,26 @@ class Run:
     def has_started(self) -> bool:
         return self._startup_s is not None
 
-    def failure(self, error: BaseException) -> Failure:
-        """What `error` is, and where the run is now."""
-        failure = Failure(type(error).__name__, message_of(error)[:1000], out_of_memory=is_out_of_memory(error))
-        if self.timeline.recording:
-            failure.phase = self.timeline.recorder.phase_of(error)
-            failure.step, failure.logger_step = self.timeline.open_step(self._loop.logger_step())
-        return failure
+    def position(self) -> Position:
+        """Where the run is now."""
+        if not self.timeline.recording:
+            return Position()
+        return Position(*self.timeline.open_step(self._loop.logger_step()), self.timeline.recorder.current.path)
 
-    def finish(self, error: BaseException | None, status: Status | None = None) -> bool:
+    def finish(self, error: BaseException | None, status: Status | None = None, at: Position | None = None) -> bool:
         """Stop recording and save the report, or return False if that has been done.
 
-        With a `status`, this rank is ending early and on its own.
+        With a `status`, this rank is ending early and on its own. `at` is where `error` was raised, if not here.
         """
         if self._finished:
             return False
-        failure = None if error is None else self.failure(error)
+        failure = None
+        if error is not None:
+            step, logger_step, phase = at or self.position()
+            phase = self.timeline.recorder.phase_of(error) or phase
+            failure = Failure(
+                type(error).__name__, message_of(error)[:1000], step, logger_step, phase, is_out_of_memory(error)
+            )
         self.stop(error)
         if error is not None:
             self.output.claim(None)
@@ -129,6 +140,12 @@ class Run:
         self.report = self.output.save_final(self.snapshot(status, failure), together)
         if self._loop.ranks.rank == 0:
             self._notify("publish", self.report)
+
+    def publish_early(self) -> None:
+        """Publish what there is so far, because the script is about to finish its W&B run."""
+        if self.output.is_claimed and not self._finished:
+            with self.timeline.own_work():
+                self._notify("publish", self.output.save_final(self.snapshot("finished"), together=False))
 
     def show(self) -> None:
         if self.report is not None and (self._loop.ranks.rank == 0 or self.report.status == "failed"):

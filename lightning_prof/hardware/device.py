@@ -1,5 +1,6 @@
 """Every call that the profiler makes to an accelerator. Tests put a simulated device behind this interface."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -113,3 +114,11 @@ def current_gpu() -> CudaDevice | None:
 
 def release_cached_memory() -> None:
     torch.cuda.empty_cache()
+
+
+def device_in_use(of_weights: Iterable[torch.device]) -> torch.device:
+    """The accelerator that holds the weights; where no weights are known, the GPU that has been used, if one has."""
+    devices = list(of_weights)
+    if not devices and torch.cuda.is_initialized():
+        return torch.device("cuda", torch.cuda.current_device())
+    return next((device for device in devices if device.type not in ("cpu", "meta")), torch.device("cpu"))

@@ -26,6 +26,7 @@ class Span:
     warmup: bool = False
     captured: bool = False
     completes_epoch: bool = False
+    open_ended: bool = False  # nothing showed where this step ended, so its time in `other` is not step time
     samples: int = 0
     tokens: int = 0
     gc_s: float = 0.0
@@ -80,6 +81,12 @@ class Ledger:
 
     def add(self, span: Span, row: list[float]) -> None:
         self._unsummed.append((span, row))
+        if span.open_ended:
+            other = self._tree.by_path["other"].index
+            self._unsummed.append(
+                (Span(epoch=span.epoch, captured=span.captured), [0.0] * other + row[other : other + 1])
+            )
+            row[other] = 0.0
         if len(self._unsummed) >= _SUMMED_AT_ONCE:
             self.summed()
 

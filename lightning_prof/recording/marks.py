@@ -40,12 +40,13 @@ if hasattr(os, "register_at_fork"):  # a forked worker must not write into its c
 class Mark:
     """Opens one named phase, as a context manager or a decorator. It holds no state, so one serves every use."""
 
-    __slots__ = ("automatic", "name", "pushed")
+    __slots__ = ("automatic", "floating", "name", "pushed")
 
-    def __init__(self, name: str, *, automatic: bool = False, pushed: bool = False) -> None:
+    def __init__(self, name: str, *, automatic: bool = False, pushed: bool = False, floating: bool = False) -> None:
         self.name = name
         self.automatic = automatic
         self.pushed = pushed
+        self.floating = floating
 
     def name_inside(self, node: Node) -> str:
         return self.name

@@ -18,6 +18,7 @@ class Opener(Protocol):
     name: str
     automatic: bool
     pushed: bool
+    floating: bool  # it need not nest with the user's phases, as a plain loop's `forward` does not
 
     def name_inside(self, node: Node) -> str: ...
 
@@ -35,6 +36,9 @@ class Listener:
 
     def cut(self, span: Span) -> None:
         pass
+
+    def edit_row(self, edit: Callable[[list[float]], None]) -> None:
+        """A listener that keeps a row of its own must call `edit` on it, as it stands at this instant."""
 
 
 class Frame:
@@ -141,6 +145,12 @@ class Recorder:
             if span.warmup and span.step is not None:
                 self._move_calls_to_warmup()
 
+    def edit_rows(self, edit: Callable[[list[float]], None]) -> None:
+        """Call `edit` on the open span's row, on the host's timeline and on the device's."""
+        self._notify("edit_row", edit)
+        self._switch_to(self.frame)
+        edit(self.row)
+
     def expect_warmup(self) -> None:
         """Call at the start of a warm-up step, so that its calls can be taken out of their phases with its time."""
         self._calls_before_span = [node.calls for node in self.tree.nodes]
@@ -168,8 +178,8 @@ class Recorder:
         if not isinstance(error, StopIteration) and (self._error is None or self._error[0] != id(error)):
             self._error = (id(error), self.current.path)
 
-    def phase_of(self, error: BaseException) -> str:
-        return self._error[1] if self._error and self._error[0] == id(error) else self.current.path
+    def phase_of(self, error: BaseException) -> str | None:
+        return self._error[1] if self._error and self._error[0] == id(error) else None
 
     def listen(self, listener: Listener) -> None:
         self.listeners = (*self.listeners, listener)
@@ -209,7 +219,7 @@ class Recorder:
     def _own_openers(self) -> Iterator[Opener]:
         """What the user has opened inside the innermost automatic phase, latest first."""
         for frame in self._open_frames():
-            if frame.opener is not None:
+            if frame.opener is not None and not frame.opener.floating:
                 if frame.opener.automatic:
                     return
                 yield frame.opener
@@ -236,11 +246,26 @@ class Recorder:
     def _leave_out_of_order(self, opener: Opener) -> None:
         if not opener.automatic and (self._leave_too_deep() or opener not in self._own_openers()):
             return  # a block that was closed for it, as a suspended generator's is, ends silently
+        above: list[Frame] = []
         for frame in self._open_frames():
-            if frame.opener is opener:
+            if frame.opener is not opener:
+                above.append(frame)
+            elif opener.floating or all(one.opener and one.opener.floating for one in above):
+                self._lift_out(frame, above)
+                return
+            else:
                 self._unwind(frame.depth)
                 self.leave(opener)
                 return
+
+    def _lift_out(self, frame: Frame, above: list[Frame]) -> None:
+        """End one phase, and let those that were opened inside it go on."""
+        for one in (*above, frame):
+            self._notify("left", one.node)
+        self._switch_to(frame.outer)
+        for one in reversed(above):
+            self._notify("entered", one.node)
+            self.frame = Frame(one.node, one.opener, self.frame)
 
     def _unwind(self, depth: int) -> None:
         """End the phases above `depth`, whose openers did not end them in time."""

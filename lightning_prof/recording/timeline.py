@@ -84,6 +84,15 @@ class Timeline:
         self.notify("epoch_ended")
         self.span.captured = self.slowing_captures > 0
 
+    def turn_epoch(self, epoch: int) -> None:
+        """Go on to the next epoch, in a loop that shows this only once the epoch's first step is under way."""
+        if not self.in_step:
+            self._cut()
+        if self.epoch is not None:
+            self.notify("epoch_ended")
+        self.epoch = self.span.epoch = epoch
+        self.notify("epoch_begins", epoch)
+
     def begin_step(self) -> None:
         """Start a step, unless one has begun and still waits for its batch."""
         if self.in_step and self.span.step is None:

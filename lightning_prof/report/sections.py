@@ -21,6 +21,7 @@ class System:
     module: str | None = None
     parameters: int | None = None
     trainable_parameters: int | None = None
+    loop: str = "trainer"  # or "plain", where advice must not name a Trainer's options
 
 
 @dataclass

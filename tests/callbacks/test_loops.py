@@ -259,8 +259,10 @@ def test_lr_find_leaves_no_report_and_the_fit_after_it_is_whole(tmp_path):
 
 
 def test_a_learning_rate_finder_in_the_same_fit_is_start_up():
-    report = profile(Toy(), LearningRateFinder(num_training_steps=5, update_attr=False))
-    assert own_ms(report) == toy_ms(10 if LIGHTNING >= (2, 5) else 5)  # older finders use up the epoch's first batches
+    trained = []  # before 2.6, the finder uses up the epoch's first batches
+    counter = LambdaCallback(on_train_batch_end=lambda *arguments: trained.append(arguments[-1]))
+    report = profile(Toy(), LearningRateFinder(num_training_steps=5, update_attr=False), counter)
+    assert own_ms(report) == toy_ms(10 if LIGHTNING >= (2, 6) else len(trained))
     assert report.startup_s >= 5 * STEP_MS / 1000
 
 

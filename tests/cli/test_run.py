@@ -9,8 +9,8 @@ import pytest
 import pytorch_lightning
 
 from lightning_prof import ProfilerSuite, Report
-from lightning_prof._autostart import RUN_OPTIONS
 from lightning_prof.cli.main import main
+from lightning_prof.loops.command_options import RUN_OPTIONS
 from tests.toys import QUIET, ROOT, Toy, ToyMixin, loader, run_script, trainer
 
 SCRIPT = """

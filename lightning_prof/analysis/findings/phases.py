@@ -144,7 +144,9 @@ def checkpoint_bound(report: Report) -> Iterator[Finding]:
             seconds,
             f"Checkpoints took {cost(report, seconds)}: {_each(report, 'checkpoint', 'save')}, "
             f"in {counted(report.steps.count, 'step')}.",
-            "Save less often (ModelCheckpoint's train_time_interval), or in the background with "
+            "Save less often, or in the background with torch.distributed.checkpoint.async_save."
+            if report.system.loop == "plain"
+            else "Save less often (ModelCheckpoint's train_time_interval), or in the background with "
             "plugins=[AsyncCheckpointIO()].",
         )
 
@@ -155,6 +157,8 @@ def validation_bound(report: Report) -> Iterator[Finding]:
         return
     evidence = f"Validation took {cost(report, seconds)}: {_each(report, 'validation', 'run')}."
     advice = "Validate less often (val_check_interval, check_val_every_n_epoch) or on less (limit_val_batches)."
+    if report.system.loop == "plain":
+        advice = "Validate less often, or on fewer batches."
     if (share := seconds_in(report.phases, "validation/data") / seconds) > 0.5:
         evidence += f" {share:.0%} of that is waiting for batches."
         loading = _loader_advice(report, "validation/data", settings.val_num_workers, settings.val_persistent_workers)

@@ -143,7 +143,9 @@ class MemoryBreakdown(Collector):
         if memory.growth_bytes_per_step is None:
             report.unmeasured["memory.growth_bytes_per_step"] = "the run had too few steps"
         elif memory.growth_bytes_per_step and self._held_early is not None:
-            explain_growth(memory, self._held_early, self._held_later, self._inventory())
+            # A script's model may be gone by the end of its run, which does not mean that a list was emptied.
+            now = self._inventory() if self.model.modules() else self._held_later or self._held_early
+            explain_growth(memory, self._held_early, self._held_later, now)
 
 
 @dataclass

@@ -220,6 +220,7 @@ def trace(job: TrainingJob, setup: Setup, shapes: Shapes, cuda: bool, without: C
             raise (stop.__context__ if isinstance(stop.__context__, KeyboardInterrupt) else stop) from None
         except Exception as error:
             raise InputError(f"the training step cannot be traced{place_and_cause(error)}.{ADVICE}") from error
-    if trainer.interrupted:  # Lightning 2.2 and 2.3 swallow Ctrl-C
+    if trainer.interrupted:  # Lightning 2.2 and 2.3 swallow Ctrl-C, and leave their signal handlers set
+        trainer._signal_connector.teardown()
         raise KeyboardInterrupt
     raise InputError(f"the module stopped the run before batch {run.batches}, so there is no step to estimate.")

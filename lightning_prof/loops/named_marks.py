@@ -1,0 +1,93 @@
+"""`--mark`: files a function or method that is named on the command line under a phase."""
+
+import ast
+import inspect
+import pkgutil
+import sys
+from collections.abc import Iterator, Mapping
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from lightning_prof._errors import InputError, did_you_mean
+from lightning_prof._patches import Patches
+
+MAIN = "__main__"
+
+
+def checked_name(name: str, script: Path | None, script_module: str) -> str:
+    """`name` as `NamedMarks` takes it. The script's own names are read from its text, as an import would run it."""
+    local = name.removeprefix(f"{MAIN}.").removeprefix(f"{script_module}.")
+    defined = list(_definitions(ast.parse(script.read_bytes()).body)) if script is not None else []
+    if local in defined:
+        return f"{MAIN}.{local}"
+    if local != name or "." not in name or any(one.startswith(f"{name.partition('.')[0]}.") for one in defined):
+        hint = did_you_mean(local, defined) or " Give its full name, as in package.module.Class.method."
+        raise InputError(f"--mark {name}: the script defines no function {local!r}.{hint}")
+    _locate(name)
+    return name
+
+
+def _definitions(body: list[Any], prefix: str = "") -> Iterator[str]:
+    for node in body:
+        if isinstance(node, ast.FunctionDef):
+            yield prefix + node.name
+        elif isinstance(node, ast.ClassDef):
+            yield from _definitions(node.body, f"{prefix}{node.name}.")
+        elif isinstance(node, ast.If | ast.With | ast.Try):
+            yield from _definitions([*node.body, *getattr(node, "orelse", ())], prefix)
+
+
+def _locate(name: str) -> tuple[Any, str]:
+    """The module or class that holds the function, and the function's name in it."""
+    parts = name.split(".")
+    home: Any = None
+    found: Any = None
+    for index, part in enumerate(parts):
+        home, path = found, ".".join(parts[: index + 1])
+        is_package = index == 0 or (isinstance(home, ModuleType) and hasattr(home, "__path__"))
+        if index and hasattr(home, part):
+            found = getattr(home, part)
+        elif is_package and part.isidentifier() and find_spec(path) is not None:
+            found = import_module(path)
+        else:
+            modules = [one.name for one in pkgutil.iter_modules(getattr(home, "__path__", None))] if is_package else []
+            owner = f"{path.rpartition('.')[0]} has no {part!r}" if index else f"there is no module {part!r}"
+            hint = did_you_mean(part, [*modules, *(dir(home) if index else ())]) or " Correct the name."
+            raise InputError(f"--mark {name}: {owner}.{hint}")
+    if not inspect.isfunction(getattr(found, "__func__", found)) or not isinstance(home, type | ModuleType):
+        methods = [one for one, _ in inspect.getmembers(found, inspect.isfunction) if not one.startswith("_")][:8]
+        hint = f" Name one of its own: {', '.join(methods)}." if methods else ""
+        raise InputError(f"--mark {name}: that is not a function or method that is written in Python.{hint}")
+    return home, parts[-1]
+
+
+class NamedMarks:
+    def __init__(self, marks: Mapping[str, str]) -> None:
+        self._waiting = dict(marks)
+        self._patches = Patches()
+        self.undo = self._patches.undo
+
+    def apply(self) -> None:
+        """Wrap those that exist by now. The script's own come to exist as it runs."""
+        for name in list(self._waiting):
+            if name.startswith(f"{MAIN}."):
+                *owners, function = name.split(".")[1:]
+                home: Any = sys.modules[MAIN]
+                for owner in owners:
+                    home = getattr(home, owner, None)
+            else:
+                home, function = _locate(name)
+            if hasattr(home, function):
+                from lightning_prof.recording.marks import phase  # it imports torch, which the script must do first
+
+                self._wrap(home, function, phase(self._waiting.pop(name)))
+
+    def _wrap(self, home: Any, name: str, mark: Any) -> None:
+        original = getattr(home, name)
+        # `from module import function` has given other modules a name of their own for it.
+        aliases = [one for one in list(sys.modules.values()) if getattr(one, "__dict__", {}).get(name) is original]
+        for each in aliases if isinstance(home, ModuleType) else [home]:
+            self._patches.wrap_definition(each, name, mark)

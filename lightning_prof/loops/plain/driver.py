@@ -1,0 +1,260 @@
+"""Drives a run from a plain loop's calls to torch, and from `steps` and `iterations`."""
+
+import sys
+import traceback
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
+from types import CodeType, FrameType
+from typing import Any, TypeVar
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from lightning_prof._patches import Patches, between
+from lightning_prof._report import Report
+from lightning_prof.engine.options import Options
+from lightning_prof.engine.run import Position, Run
+from lightning_prof.loops.plain.loop import PlainLoop, WandbWriter
+from lightning_prof.loops.plain.signals import calling_on_sigterm
+from lightning_prof.loops.plain.sources import LoaderFacts, Source
+from lightning_prof.loops.plain.steps import NO_BATCH, StepTracker
+from lightning_prof.loops.plain.torch_hooks import following
+from lightning_prof.recording.marks import automatic_phase, this_thread
+
+_Item = TypeVar("_Item")
+_Line = tuple[CodeType, int]
+_JOB = "following the loop"
+
+
+class PlainDriver:
+    """Recording starts when this is made, and ends with `finish` or `discard`."""
+
+    def __init__(self, loop: PlainLoop, requested: Sequence[Options], began: float | None = None) -> None:
+        """`began` is given for a script that has been watched from its start."""
+        self.run = run = Run(loop, requested)
+        run.began = run.began if began is None else began
+        self.report: Report | None = None
+        self._loop, self._requested = loop, requested
+        self._tracker = StepTracker(run.timeline, self._step_done)
+        loop.follow(self._tracker, lambda: run.timeline.steps_done)
+        self._sources: dict[int, tuple[Source, weakref.ref[Any]]] = {}  # by the id of a DataLoader's iterator
+        self._fetching: list[Source] = []  # a loader may draw on other loaders
+        self._backwards: list[bool] = []  # activation checkpointing runs backward inside backward
+        self._updates: list[bool] = []
+        self._training_lines: dict[_Line, Source] = {}
+        self._left_loop_at: tuple[_Line, Position] | None = None
+        self._is_busy = False
+        self._updates_by_hand = began is not None and not loop.optimizers()  # then each backward pass ends a step
+        self._patches, self._undo = Patches(), ExitStack()
+        self._wandb_runs: set[int] = set()
+        self._undo.callback(self._patches.undo)
+        run.set_up()
+        run.start()
+        self._undo.enter_context(following(run.timeline.recorder, self))
+        self._undo.enter_context(calling_on_sigterm(self.finish))
+        self.on_event("wrap_loggers")
+
+    # The end of the run
+
+    def finish(self, error: BaseException | None) -> None:
+        run = self.run
+        if isinstance(error, SystemExit) and not error.code:
+            error = None
+        position = self._position_of(error)
+        self.on_event("settle", error)
+        self._undo.close()
+        if not run.finish(error, at=position):
+            return
+        if run.report is not None:
+            self.report = Report(**vars(run.report))
+            for options in self._requested:
+                options._receive(self.report, False)
+        run.show()
+
+    def discard(self) -> None:
+        """End the run with no report, unless it has saved one already."""
+        if self.run.output.saved_as is not None:
+            self.finish(None)
+            return
+        self._undo.close()
+        self.run.stop(None)
+
+    def _settle(self, error: BaseException | None) -> None:
+        timeline = self.run.timeline
+        if error is not None:
+            return
+        self._tracker.settle()
+        if timeline.steps_done % self._loop.log_every_n_steps:
+            self.run.metrics.write(timeline.last_logger_step)
+        for logger in self._loop.loggers() if timeline.steps_done else ():
+            self.run.guard.call(f"sending metrics to {type(logger).__name__}", getattr(logger, "save", lambda: None))
+
+    def _position_of(self, error: BaseException | None) -> Position:
+        """An error ends its `for` loop, and so its step, before it gets here. The line shows that it was this one."""
+        lines = traceback.walk_tb(error.__traceback__) if error is not None else ()
+        if self._left_loop_at and any((frame.f_code, line) == self._left_loop_at[0] for frame, line in lines):
+            return self._left_loop_at[1]
+        return self.run.position()
+
+    # Events
+
+    def on_event(self, event: str, *args: Any) -> None:
+        """The one way in. An iterator can be freed at any moment, even in the middle of another event."""
+        guard, timeline = self.run.guard, self.run.timeline
+        if not self._is_busy and this_thread.recorder is timeline.recorder and _JOB not in guard.warnings:
+            self._is_busy = True
+            try:
+                if (handler := getattr(self, f"_{event}", None)) is not None:
+                    guard.call(_JOB, handler, *args)
+            finally:
+                self._is_busy = False
+
+    def takes_marks(self) -> bool:
+        return not self._fetching and not self._tracker.is_outside_steps()
+
+    def _iter_begins(self, arguments: tuple[Any, ...]) -> None:
+        self._source_begins(Source(LoaderFacts(arguments[0])), True)
+
+    def _iter_ended(self, arguments: tuple[Any, ...], iterator: Any, error: BaseException | None) -> None:
+        if error is None:
+            self._remember(iterator, self._fetching[-1])
+        self._source_ended(NO_BATCH, error)
+
+    def _fetch_begins(self, arguments: tuple[Any, ...]) -> None:
+        iterator = arguments[0]
+        if id(iterator) not in self._sources:  # it is older than the run
+            self._remember(iterator, Source())
+        self._source_begins(self._sources[id(iterator)][0], False)
+
+    def _fetch_ended(self, arguments: tuple[Any, ...], batch: Any, error: BaseException | None) -> None:
+        self._source_ended(batch if error is None else NO_BATCH, error)
+
+    def _remember(self, iterator: object, source: Source) -> None:
+        if id(iterator) in self._sources:  # persistent workers keep one iterator for every pass
+            self._sources[id(iterator)][0].has_ended = True
+        self._sources[id(iterator)] = source, weakref.ref(iterator, partial(self._iterator_freed, id(iterator)))
+
+    def _iterator_freed(self, key: int, _: object) -> None:
+        source, _ = self._sources.pop(key)
+        self.on_event("loop_left", source, sys._getframe().f_back)
+
+    def _source_begins(self, source: Source, starts: bool) -> None:
+        if not self._fetching:
+            self._tracker.fetch_begins(source, starts)
+        elif self._fetching[0].loader is None:  # `steps` learns so of its loader, even under `enumerate` or a bar
+            self._fetching[0].loader = source.loader
+        self._fetching.append(source)
+
+    def _source_ended(self, batch: Any, error: BaseException | None) -> None:
+        source = self._fetching.pop()
+        if not self._fetching:
+            self._tracker.fetch_ended(source, batch, error)
+
+    def _loop_left(self, source: Source | None, frame: FrameType | None) -> None:
+        position = self.run.position()
+        if frame is not None and (position.step is not None or self._tracker.is_outside_steps()):
+            self._left_loop_at = (frame.f_code, frame.f_lineno), position
+        if source is not None and not self._fetching:
+            self._tracker.source_ended(source)
+
+    def _backward_begins(self, arguments: tuple[Any, ...]) -> None:
+        is_first = not self._tracker.has_trained
+        self._backwards.append(not self._backwards and not self._fetching and self._tracker.backward_begins())
+        if is_first and self._backwards[-1]:
+            with self.run.timeline.own_work():
+                self.run.claim_folder()
+                files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe())]
+                loss = tree_leaves(arguments[0])[0]
+                self.run.guard.call("reading the precision", self._loop.note_first_backward, loss, files)
+
+    def _backward_ended(self, arguments: tuple[Any, ...], result: None, error: BaseException | None) -> None:
+        if self._backwards.pop():
+            self._tracker.backward_ended(error)
+            if self._updates_by_hand and error is None:
+                self._tracker.next_step()
+
+    def _update_begins(self, arguments: tuple[Any, ...]) -> None:
+        self._updates.append(not self._updates and self.takes_marks())
+        if self._updates[-1]:
+            self._updates_by_hand = False
+            self._tracker.update_begins()
+
+    def _update_ended(self, arguments: tuple[Any, ...], result: Any, error: BaseException | None) -> None:
+        if self._updates and self._updates.pop():
+            with self.run.timeline.own_work() if not self._tracker.updates else ExitStack():
+                self._loop.note_optimizer(arguments[1])
+            self._tracker.update_ended(arguments[1], error)
+
+    def _step_done(self, steps: int) -> None:
+        self._updates.clear()  # an update that raised has no end
+        if steps % self._loop.log_every_n_steps == 0:
+            self._wrap_wandb_runs()
+            self.run.metrics.write_after_step()
+
+    def _wrap_loggers(self) -> None:
+        for logger in (one for one in self._loop.loggers() if not isinstance(one, WandbWriter)):
+            for name in ("log_metrics", "save"):
+                self._patches.wrap(logger, name, automatic_phase(f"logging/{type(logger).__name__}"))
+        self._wrap_wandb_runs()
+
+    def _wrap_wandb_runs(self) -> None:
+        """Scripts finish their W&B run before they end, and then it takes nothing more."""
+        for _, wandb_run in self._loop.wandb_runs():
+            if id(wandb_run) not in self._wandb_runs:
+                self._wandb_runs.add(id(wandb_run))
+                self._patches.wrap(wandb_run, "_finish", between(partial(self.on_event, "wandb_finishes")))
+
+    def _wandb_finishes(self) -> None:
+        self._settle(None)
+        self.run.publish_early()
+
+    # Loops that the user has wrapped
+
+    def steps(self, items: Iterable[_Item], line: _Line) -> Iterator[_Item]:
+        """`line` is where `steps` was called, which tells the training loop from a validation loop."""
+        earlier = self._training_lines.get(line)
+        is_first = not self._tracker.has_trained
+        is_evaluating = bool(self._loop.modules()) and not any(module.training for module in self._loop.modules())
+        trains = torch.is_grad_enabled() and not is_evaluating and (is_first or bool(earlier and earlier.trains))
+        source = Source(is_explicit=True, trains=trains)
+        if earlier is None or not earlier.trains:
+            self._training_lines[line] = source
+        try:
+            iterator = self._fetched(source, partial(iter, items), starts=True)
+            while True:
+                try:
+                    yield self._fetched(source, partial(next, iterator), starts=False)
+                except StopIteration:
+                    return
+        finally:
+            self.on_event("loop_left", source, sys._getframe().f_back)
+
+    def _fetched(self, source: Source, fetch: Any, starts: bool) -> Any:
+        self.on_event("source_begins", source, starts)
+        try:
+            result = fetch()
+        except BaseException as error:
+            self.on_event("source_ended", NO_BATCH, error)
+            raise
+        self.on_event("source_ended", NO_BATCH if starts else result, None)
+        return result
+
+    def iterations(self, items: Iterable[_Item]) -> Iterator[_Item]:
+        for item in items:
+            self.on_event("iteration_begins")
+            is_complete = False
+            try:
+                yield item
+                is_complete = True
+            finally:
+                self.on_event("iteration_ended", is_complete, sys._getframe().f_back)
+
+    def _iteration_begins(self) -> None:
+        self._tracker.iteration_begins()
+
+    def _iteration_ended(self, is_complete: bool, frame: FrameType | None) -> None:
+        if not is_complete:
+            self._loop_left(None, frame)
+        self._tracker.iteration_ended(is_complete)

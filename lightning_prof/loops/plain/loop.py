@@ -1,0 +1,169 @@
+"""Answers the engine's questions for a loop that has no Trainer."""
+
+import os
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch.distributed as distributed
+from torch import Tensor, nn
+
+from lightning_prof._errors import Guard
+from lightning_prof._origins import folders_of_libraries, home_of, is_a
+from lightning_prof.collectors.extra_pass import Replay
+from lightning_prof.engine.loop import Ranks
+from lightning_prof.hardware.device import device_in_use
+from lightning_prof.loops.plain.model import (
+    PARALLEL_WRAPPERS,
+    find_trained_modules,
+    live_objects,
+    parameters_of,
+    precision_of,
+    wrappers_of,
+)
+from lightning_prof.loops.plain.replay import PlainReplay
+from lightning_prof.loops.plain.steps import StepTracker
+from lightning_prof.report.schema import Stage
+from lightning_prof.report.sections import Settings, System
+
+_FABRIC_MODULES = ("lightning.fabric.fabric", "lightning_fabric.fabric")
+
+
+@dataclass
+class WandbWriter:
+    """Adds to the row that the script writes next, so that W&B's own step does not move."""
+
+    run: Any
+
+    def log_metrics(self, metrics: dict[str, Any], step: int | None) -> None:
+        self.run.log(metrics, commit=False)
+
+
+def _ranks() -> Ranks:
+    """From the process group or, before there is one, from what torchrun sets."""
+    rank, world_size = (os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE"))
+    if distributed.is_available() and distributed.is_initialized():
+        rank, world_size = str(distributed.get_rank()), str(distributed.get_world_size())
+    return Ranks(int(rank), int(rank), int(world_size)) if rank.isdecimal() and world_size.isdecimal() else Ranks()
+
+
+class PlainLoop:
+    """It holds the script's objects weakly, so that a model which the script drops is freed as before."""
+
+    stage: Stage = "fit"
+    entry_function: str | None = None
+    own_profiler: str | None = None
+    tracker: StepTracker  # the driver sets it, once there is a run
+
+    def __init__(
+        self,
+        models: Sequence[nn.Module],
+        optimizers: Iterable[Any],
+        loggers: Sequence[Any] | None,
+        log_every_n_steps: int,
+    ) -> None:
+        """With no `models` they are found from the optimizers, and with no `loggers` a Fabric's are used."""
+        self.is_built = bool(models)
+        self.log_every_n_steps = log_every_n_steps
+        self.ranks = _ranks()
+        self.replay: Replay = PlainReplay(self._models_as_called, lambda: not self.tracker.is_outside_steps())
+        self._optimizers = weakref.WeakValueDictionary({id(optimizer): optimizer for optimizer in optimizers})
+        self._models = list(map(weakref.ref, models or find_trained_modules(self.optimizers())))
+        self._loggers = list(_fabric_loggers() if loggers is None else loggers)
+        self._precision: str | None = None
+        self._home: tuple[str, ...] = ()
+        self._steps_done: Callable[[], int] = lambda: 0
+        self.device = device_in_use(parameter.device for parameter in self.parameters())
+
+    def follow(self, tracker: StepTracker, steps_done: Callable[[], int]) -> None:
+        self.tracker, self._steps_done = tracker, steps_done
+        tracker.awaited_optimizers = set(self._optimizers)
+
+    def note_optimizer(self, optimizer: Any) -> None:
+        """One that was not given is met at its first update."""
+        if id(optimizer) not in self._optimizers:
+            self._optimizers[id(optimizer)] = optimizer
+            self._models = self._models or list(map(weakref.ref, find_trained_modules([optimizer])))
+
+    def note_first_backward(self, loss: Tensor, files: Iterable[str]) -> None:
+        """`files` are those of the stack. A library that runs the loop, such as transformers, counts as the user's."""
+        self._home = (*folders_of_libraries(files), *(path for module in self.modules() for path in home_of(module)))
+        self._precision = precision_of(self.parameters(), loss)
+
+    def _models_as_called(self) -> list[nn.Module]:
+        return [model for reference in self._models if (model := reference()) is not None]
+
+    def modules(self) -> Sequence[nn.Module]:
+        return list(dict.fromkeys(wrappers_of(model)[-1] for model in self._models_as_called()))
+
+    def parameters(self) -> Sequence[Tensor]:
+        return list(nn.ModuleList(self.modules()).parameters()) if self.is_built else parameters_of(self.optimizers())
+
+    def optimizers(self) -> Sequence[Any]:
+        return list(self._optimizers.values())
+
+    def helpers(self) -> Sequence[object]:
+        return []
+
+    def method_owners(self) -> Sequence[object]:
+        return self.modules()
+
+    def home(self) -> tuple[str, ...]:
+        return self._home
+
+    def optimizer_steps(self) -> int:
+        return self.tracker.updates
+
+    def accumulation(self) -> int | None:
+        if not self.tracker.steps_with_update:
+            return None if self._optimizers else 1
+        return round(self._steps_done() / self.tracker.steps_with_update)
+
+    def loaders(self) -> Sequence[Any]:
+        return [loader] if (loader := self.tracker.counted_loader) is not None else []
+
+    def validation_loaders(self) -> Sequence[Any]:
+        return [loader] if (loader := self.tracker.validation_loader) is not None else []
+
+    def loggers(self) -> Sequence[Any]:
+        if self.ranks.rank != 0:
+            return []
+        run = getattr(sys.modules.get("wandb"), "run", None)
+        is_served = run is None or any(is_a(logger, "WandbLogger") for logger in self._loggers)
+        return self._loggers if is_served else [*self._loggers, WandbWriter(run)]
+
+    def logger_step(self) -> int | None:
+        return self._steps_done()
+
+    def wandb_runs(self) -> Sequence[tuple[Any, Any]]:
+        # A WandbLogger's `experiment` would start a run where there is none.
+        runs = (
+            (one, one.run if isinstance(one, WandbWriter) else vars(one).get("_experiment")) for one in self.loggers()
+        )
+        return [(one, run) for one, run in runs if run and (isinstance(one, WandbWriter) or is_a(one, "WandbLogger"))]
+
+    def folder(self, dirpath: str | None, guard: Guard) -> str:
+        return dirpath or "profile"
+
+    def barrier(self) -> bool:
+        """A plain loop may be profiled on some ranks only, so the profiler makes no collective call."""
+        return False
+
+    def describe(self, system: System, settings: Settings) -> None:
+        system.loop, system.precision = "plain", self._precision
+        modules = self.modules()
+        # A count of the optimizers' parameters leaves frozen layers out, and then it is not the named model's.
+        if modules and len(list(nn.ModuleList(modules).parameters())) == len(self.parameters()):
+            system.module = " and ".join(dict.fromkeys(type(module).__name__ for module in modules[:3]))
+        layers = [layer for model in self._models_as_called() for layer in wrappers_of(model)]
+        parallel = (name for name in PARALLEL_WRAPPERS for layer in layers if is_a(layer, name))
+        system.strategy = next(parallel, system.strategy)
+        settings.accumulate_grad_batches = self.accumulation() if self.tracker.steps_with_update else None
+        settings.log_every_n_steps = self.log_every_n_steps if self.loggers() else settings.log_every_n_steps
+
+
+def _fabric_loggers() -> list[Any]:
+    kinds = [sys.modules[name].Fabric for name in _FABRIC_MODULES if name in sys.modules]
+    return [logger for kind in kinds for fabric in live_objects(kind) for logger in fabric.loggers]

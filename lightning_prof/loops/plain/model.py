@@ -1,0 +1,55 @@
+"""Finds and reads the model of a loop that has no LightningModule."""
+
+import gc
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_prof._origins import is_a
+
+PARALLEL_WRAPPERS = ("DistributedDataParallel", "DataParallel", "FullyShardedDataParallel")
+_WRAPPERS = (*PARALLEL_WRAPPERS, "OptimizedModule", "_FabricModule")
+_PRECISIONS = {torch.float16: "16", torch.bfloat16: "bf16", torch.float32: "32", torch.float64: "64"}
+_GRAPH_NODES_READ = 500
+
+
+def wrappers_of(module: nn.Module) -> list[nn.Module]:
+    """The module and what it wraps, down to the user's own."""
+    is_wrapper = any(is_a(module, name) for name in _WRAPPERS)
+    return [module, *wrappers_of(next(module.children()))] if is_wrapper else [module]
+
+
+def parameters_of(optimizers: Iterable[Any]) -> list[Tensor]:
+    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+    return list({id(parameter): parameter for group in groups for parameter in group["params"]}.values())
+
+
+def live_objects(kind: type) -> list[Any]:
+    # `isinstance` would wake lazy proxies.
+    return [one for one in gc.get_objects() if issubclass(type(one), kind)]
+
+
+def find_trained_modules(optimizers: Iterable[Any]) -> list[nn.Module]:
+    """The outermost of the live modules that hold these optimizers' parameters."""
+    trained = set(map(id, parameters_of(optimizers)))
+    built = [module for module in live_objects(nn.Module) if "_modules" in vars(module)]
+    inner = {id(child) for module in built for child in module._modules.values()}
+    outermost = (module for module in built if id(module) not in inner)
+    return [module for module in outermost if not trained.isdisjoint(map(id, module.parameters()))]
+
+
+def precision_of(parameters: Sequence[Tensor], loss: Tensor) -> str | None:
+    """As a Trainer names it. Autocast has ended by the backward pass, so it is read off the types in the graph."""
+    weights = next((_PRECISIONS.get(one.dtype) for one in parameters if one.is_floating_point()), None)
+    if weights != "32":
+        return weights and f"{weights}-true"
+    nodes: list[Any] = [loss.grad_fn] if loss.grad_fn else []
+    for node in nodes:
+        if halves := {one.dtype for one in node._input_metadata} & {torch.float16, torch.bfloat16}:
+            return f"{_PRECISIONS[halves.pop()]}-mixed"
+        if len(nodes) < _GRAPH_NODES_READ:
+            nodes += [earlier for earlier, _ in node.next_functions if earlier is not None and earlier not in nodes]
+    # A graph that was compiled with its loss hides the types inside it.
+    return None if nodes and "Compiled" in nodes[0].name() else "32-true"

@@ -1,0 +1,47 @@
+"""Where a plain loop's batches come from."""
+
+import weakref
+from collections import deque
+from collections.abc import Sized
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from lightning_prof.recording.ledger import Span
+
+_MOST_BATCHES_AHEAD = 4096
+
+
+class LoaderFacts:
+    """Stands for a DataLoader, which is not kept, since it owns its workers and its dataset."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self.batch_size, self.num_workers = loader.batch_size, loader.num_workers
+        self.persistent_workers, self.pin_memory = loader.persistent_workers, loader.pin_memory
+        self.batch_sampler = SimpleNamespace(batch_size=getattr(loader.batch_sampler, "batch_size", None))
+        self._loader = weakref.ref(loader)
+        dataset = loader.dataset
+        is_sized = isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset)
+        self._has_one_batch = is_sized and len(dataset) <= (self.batch_size or 0)  # type: ignore[arg-type]
+
+    def __length_hint__(self) -> int:
+        """The loader itself is not asked, because a sampler may shuffle to find its length."""
+        return int(self._has_one_batch)
+
+    def is_same_loader(self, other: "LoaderFacts | None") -> bool:
+        return other is not None and self._loader() is not None and self._loader() is other._loader()
+
+
+@dataclass(eq=False)
+class Source:
+    """One pass over a loader, or over an iterable that was given to `steps`."""
+
+    loader: LoaderFacts | None = None
+    is_explicit: bool = False
+    trains: bool = False
+    has_ended: bool = False
+    batches: int = 0
+    # The sizes of batches that no backward pass has used yet. Accelerate and transformers fetch ahead.
+    ahead: deque[Span] = field(default_factory=lambda: deque(maxlen=_MOST_BATCHES_AHEAD))

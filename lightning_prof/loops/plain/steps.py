@@ -1,0 +1,336 @@
+"""Finds a plain loop's steps, epochs and validation, from its fetches, backward passes and updates.
+
+A step begins at a fetch that follows a backward pass or, in a loop with no loader, at the end of an update. What
+follows the fetch is `forward` until the step's last backward pass. Much shows only later: a loop that has run no
+backward by its end was validation, and the time before a second backward was a second forward. That time is refiled.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from lightning_prof._phases import outside_steps, top_of
+from lightning_prof.loops.plain.sources import LoaderFacts, Source
+from lightning_prof.recording.bookmark import Bookmark
+from lightning_prof.recording.ledger import Span
+from lightning_prof.recording.marks import Mark
+from lightning_prof.recording.timeline import Timeline
+
+_FORWARD, _VALIDATION, _VALIDATION_FORWARD = (
+    Mark(path, automatic=True, floating=True) for path in ("gradient/forward", "validation", "validation/forward")
+)
+_BACKWARD, _OPTIMIZER = (Mark(f"gradient/{name}", automatic=True) for name in ("backward", "optimizer"))
+_FETCHES = {
+    (top, starts): Mark(f"{top}/data{'/start' * starts}", automatic=True)
+    for top in ("gradient", "validation")
+    for starts in (False, True)
+}
+_NOT_STEPS = outside_steps("fit")
+NO_BATCH = object()
+
+
+@dataclass
+class _Step:
+    """What the open step has seen so far."""
+
+    began: Bookmark | None = None  # None where the step is sure to be one
+    lead: Source | None = None  # the source of its first batch, which alone is counted
+    sources: dict[Source, tuple[Bookmark | None, int]] = field(default_factory=dict)  # with their batches until then
+    uncounted: Any = NO_BATCH  # the lead's latest batch, while it may yet be validation's
+    backwards: int = 0
+    after_backward: Bookmark | None = None
+    updated: set[int] = field(default_factory=set)
+
+    @property
+    def is_explicit(self) -> bool:
+        return self.lead is not None and self.lead.is_explicit and self.lead.trains
+
+
+class StepTracker:
+    def __init__(self, timeline: Timeline, step_done: Callable[[int], None]) -> None:
+        self.updates = 0
+        self.steps_with_update = 0
+        self.has_trained = False
+        self.counted_loader: LoaderFacts | None = None
+        self.validation_loader: LoaderFacts | None = None
+        self.awaited_optimizers: set[int] = set()  # with no loader, a step ends when all of these have updated
+        self._timeline, self._recorder, self._step_done = timeline, timeline.recorder, step_done
+        self._step = _Step()
+        self._in_forward = self._has_iterations = False
+        self._has_loader = True
+        self._usual_backwards = 0
+        self._validating: Source | None = None
+        self._open_fetch: Mark | None = None
+        self._epoch_source: Source | None = None
+        self._epochs = 0
+
+    def is_outside_steps(self) -> bool:
+        """Inside a rollout, validation or a checkpoint nothing is a step, so the user's own marks win."""
+        return top_of(self._recorder.current.path) in _NOT_STEPS
+
+    # Fetches
+
+    def fetch_begins(self, source: Source, starts: bool) -> None:
+        """Before `next`, or with `starts` before `iter`."""
+        wants_gradients = torch.is_grad_enabled() or source.trains
+        if wants_gradients and source is not self._validating:
+            self._end_validation()
+        if not wants_gradients and not self.is_outside_steps():
+            self._validating = source
+            self._recorder.enter(_VALIDATION)
+        if source is self._validating:
+            self._recorder.leave(_VALIDATION_FORWARD)
+        if self.is_outside_steps():
+            is_validation = top_of(self._recorder.current.path) == "validation"
+            self._open_fetch = _FETCHES["validation", starts] if is_validation else None
+        else:
+            self._place_fetch(source, starts)
+            self._open_fetch = _FETCHES["gradient", starts]
+        if self._open_fetch is not None:
+            self._recorder.enter(self._open_fetch)
+
+    def _place_fetch(self, source: Source, starts: bool) -> None:
+        """End the open step and begin the next, unless this fetch is part of it."""
+        lead = self._step.lead
+        if lead is not None and lead is not source and self._batches_in_step(lead) > 1:
+            self._file_as_validation(lead)  # the script has left it with `break`, and kept the iterator
+        step = self._step
+        is_next_epoch = starts and (source.trains or self._is_training_loader(source))
+        if step.is_explicit:
+            is_over = source is step.lead
+        elif step.lead is None:
+            is_over = starts or step.backwards > 0
+        else:
+            is_over = step.backwards > 0 or is_next_epoch or (step.lead.has_ended and step.lead is not source)
+        if is_over:
+            self.end_step(open_ended=starts)
+        if is_next_epoch and not self._timeline.in_step:
+            self._turn_epoch(source)  # the loader starts up between two steps
+            return
+        if not self._timeline.in_step:
+            self._begin_step(is_sure=source.trains)
+        if source not in self._step.sources:
+            self._step.sources[source] = (None if source.trains else Bookmark(self._recorder), source.batches)
+        if self._step.lead in (None, source) or not source.trains:
+            self._leave_forward()
+
+    def fetch_ended(self, source: Source, batch: Any, error: BaseException | None) -> None:
+        mark, self._open_fetch = self._open_fetch, None
+        if mark is not None:
+            node = self._recorder.current
+            self._recorder.leave(mark, None, error)
+            node.calls -= isinstance(error, StopIteration)  # it gave no batch
+            if top_of(mark.name) == "validation":
+                self.validation_loader = source.loader
+        source.batches += batch is not NO_BATCH
+        if isinstance(error, StopIteration):
+            self.source_ended(source, is_exhausted=True)
+        elif batch is NO_BATCH or mark is None:
+            return
+        elif source is self._validating:
+            self._recorder.enter(_VALIDATION_FORWARD)
+        elif source in self._step.sources and top_of(mark.name) == "gradient":
+            self._take_batch(source, batch)
+            self._enter_forward()
+
+    def _take_batch(self, source: Source, batch: Any) -> None:
+        step, span = self._step, self._timeline.span
+        step.lead = step.lead or source
+        if step.is_explicit:
+            if not span.samples and not step.backwards:  # an item such as a step's number has no samples of its own
+                self._count(source, batch, span)
+        elif source is step.lead and (source.trains or self._is_training_loader(source)):
+            source.ahead.append(self._count(source, batch, Span()))
+        elif source is step.lead:
+            step.uncounted = batch
+
+    def _count(self, source: Source, batch: Any, span: Span) -> Span:
+        self.counted_loader = source.loader
+        if batch is not None:
+            self._timeline.notify("count_batch", batch, span, step=self._timeline.steps_done)
+        return span
+
+    def source_ended(self, source: Source, is_exhausted: bool = False) -> None:
+        """It has run out, or the script has let go of it, as by `break`."""
+        if source.has_ended:
+            return
+        source.has_ended = True
+        step = self._step
+        if source is self._epoch_source and is_exhausted and not self._has_iterations:
+            self._timeline.span.completes_epoch = True
+        if source is self._validating:
+            self._end_validation()
+        elif not source.trains:
+            # One batch from an iterator that is dropped at once is `next(iter(loader))`, and may yet train.
+            if self._batches_in_step(source) > (not is_exhausted):
+                self._file_as_validation(source)
+        elif source in step.sources and step.lead in (None, source):
+            if is_exhausted and source.ahead and not step.backwards:
+                step.lead = source
+                self._enter_forward()  # a batch that was fetched ahead is still to come
+            else:
+                # An item that `break` or an error cut off before its backward pass is not a step.
+                self.end_step(is_cut_off=self.has_trained)
+
+    def _batches_in_step(self, source: Source) -> int:
+        return source.batches - self._step.sources.get(source, (None, source.batches))[1]
+
+    def _is_training_loader(self, source: Source) -> bool:
+        earlier = self._epoch_source
+        return source.loader is not None and earlier is not None and source.loader.is_same_loader(earlier.loader)
+
+    # Validation
+
+    def _end_validation(self) -> None:
+        if self._validating is not None:
+            self._validating = None
+            self._recorder.leave(_VALIDATION_FORWARD)
+            self._recorder.leave(_VALIDATION)
+
+    def _file_as_validation(self, source: Source) -> None:
+        step = self._step
+        began, _ = step.sources[source]
+        if source.trains or began is None:
+            return
+        del step.sources[source]
+        self._leave_forward()
+        began.refile("gradient", "validation")
+        self._recorder.tree.by_path["validation"].calls += 1
+        self.validation_loader = source.loader
+        if step.lead is source:
+            self.end_step()
+        elif not step.backwards:
+            self._enter_forward()
+            self._recorder.current.calls -= 1  # the step's own forward goes on
+
+    # Backward passes and updates
+
+    def backward_begins(self) -> bool:
+        """Return whether it belongs to a step, and so `backward_ended` must follow."""
+        if (source := self._validating) is not None:
+            self._end_validation()
+            source.trains = source.batches == 1 and not source.has_ended  # only its fetch was under `no_grad`
+        if self.is_outside_steps():
+            return False
+        if not self._timeline.in_step:
+            self._begin_step(is_sure=True)
+        step, span = self._step, self._timeline.span
+        if step.after_backward is not None:
+            step.after_backward.refile("other", "gradient/forward")
+        for source in step.sources:
+            source.trains = True
+        if (lead := step.lead) is not None and not step.backwards:
+            self._confirm(lead)
+        if lead is not None and lead.ahead:
+            size = lead.ahead.popleft()
+            span.samples, span.tokens = span.samples + size.samples, span.tokens + size.tokens
+        step.backwards += 1
+        self.has_trained = True
+        self._recorder.enter(_BACKWARD)
+        return True
+
+    def _confirm(self, lead: Source) -> None:
+        """The step's first backward pass shows that its batches are for training."""
+        batch, self._step.uncounted = self._step.uncounted, NO_BATCH
+        if batch is not NO_BATCH:
+            size = self._count(lead, batch, Span())
+            lead.ahead.extend(replace(size) for _ in range(self._batches_in_step(lead)))
+        if self._epoch_source is None or (self._epoch_source.has_ended and self._epoch_source is not lead):
+            self._turn_epoch(lead)
+
+    def backward_ended(self, error: BaseException | None) -> None:
+        self._recorder.leave(_BACKWARD, None, error)
+        if self._step.backwards >= self._usual_backwards:
+            self._leave_forward()
+            self._step.after_backward = Bookmark(self._recorder)
+
+    def update_begins(self) -> None:
+        self._recorder.enter(_OPTIMIZER)
+
+    def update_ended(self, optimizer: object, error: BaseException | None) -> None:
+        self._recorder.leave(_OPTIMIZER, None, error)
+        step = self._step
+        self.updates += 1
+        is_repeated = id(optimizer) in step.updated
+        step.updated.add(id(optimizer))
+        if error is None and step.lead is None and step.backwards:
+            if is_repeated:
+                self.awaited_optimizers &= step.updated  # the others update less often, or never
+            if self.awaited_optimizers <= step.updated:
+                self.next_step()
+
+    # Steps and epochs
+
+    def next_step(self) -> None:
+        """In a loop with no loader, the next step begins where this one ends."""
+        if self._step.lead is None:
+            self.end_step()
+            self._begin_step(is_sure=False)
+            self._enter_forward()
+
+    def _begin_step(self, is_sure: bool) -> None:
+        if not self._epochs:
+            self._turn_epoch(None)
+        self._timeline.begin_step()
+        self._step = _Step(None if is_sure and self._has_loader else Bookmark(self._recorder))
+
+    def end_step(self, open_ended: bool = False, is_cut_off: bool = False) -> None:
+        """End the open step. One that ran no backward pass counts only if it is an item of `steps`."""
+        step, timeline = self._step, self._timeline
+        if not timeline.in_step:
+            return
+        self._leave_forward()
+        self._step = _Step()
+        if step.backwards or (step.is_explicit and not is_cut_off):
+            self._usual_backwards = (
+                min(self._usual_backwards or step.backwards, step.backwards) or self._usual_backwards
+            )
+            self._has_loader = step.lead is not None
+            self.steps_with_update += bool(step.updated)
+            self._recorder.tree.by_path["gradient"].calls += 1
+            timeline.span.open_ended = open_ended
+            timeline.batch_done(None, timeline.steps_done)
+            self._step_done(timeline.steps_done)
+        elif step.began is not None:
+            step.began.refile("gradient/forward", "other")
+        timeline.end_step()
+
+    def _enter_forward(self) -> None:
+        if not self._in_forward:
+            self._in_forward = True
+            self._recorder.enter(_FORWARD)
+
+    def _leave_forward(self) -> None:
+        if self._in_forward:
+            self._in_forward = False
+            self._recorder.leave(_FORWARD)
+
+    def _turn_epoch(self, source: Source | None) -> None:
+        """Without `iterations`, an epoch is a pass over the training loader."""
+        earlier, self._epoch_source = self._epoch_source, source
+        is_same_epoch = self._epochs and (earlier is None or (earlier.batches <= 1 and not earlier.is_explicit))
+        if not self._has_iterations and not is_same_epoch:
+            self._timeline.turn_epoch(self._epochs)
+            self._epochs += 1
+
+    def iteration_begins(self) -> None:
+        self.settle()
+        self._epochs = self._epochs if self._has_iterations else 0
+        self._has_iterations = True
+        self._timeline.begin_epoch(self._epochs)
+        self._epochs += 1
+        if not self._has_loader:
+            self.next_step()
+
+    def iteration_ended(self, is_complete: bool) -> None:
+        self.settle()
+        self._timeline.end_epoch(is_complete)
+
+    def settle(self) -> None:
+        """End whatever the loop has left open."""
+        self._end_validation()
+        if (lead := self._step.lead) is not None and self._batches_in_step(lead) > 1:
+            self._file_as_validation(lead)
+        self.end_step(open_ended=True, is_cut_off=self.has_trained)

@@ -1,0 +1,122 @@
+"""Profiles an unmodified script. It is watched as a plain loop, until a Trainer or a `profile()` of its own takes over.
+
+Nothing here imports torch before the script does, since the script may first set variables that torch reads.
+"""
+
+import atexit
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import wrapt
+
+from lightning_prof._errors import Guard
+from lightning_prof._patches import Patches
+from lightning_prof._switches import switch
+from lightning_prof.engine.plan import without_second_set
+from lightning_prof.loops.command_options import CommandOptions
+from lightning_prof.loops.named_marks import NamedMarks
+
+
+class Script:
+    def __init__(self) -> None:
+        self.was_profiled = False
+        self.process = os.getpid()
+        self._options = CommandOptions.from_environment()
+        self._marks = NamedMarks(self._options.marks)
+        self._began = time.perf_counter()
+        self._patches = Patches()
+        self._watcher: Any = None
+        self._wants_watcher = True
+
+    def watch(self) -> None:
+        self._marks.apply()
+        wrapt.register_post_import_hook(partial(Guard().call, "watching the script", self._torch_imported), "torch")
+
+    def _torch_imported(self, torch: Any) -> None:
+        if not self._wants_watcher:
+            return
+        from lightning_prof.loops.plain.watcher import Watcher
+
+        self._watcher = Watcher(
+            without_second_set(self._options.requested(as_callbacks=False)), self._began, self._marks.apply
+        )
+        for home in (torch.multiprocessing, sys.modules["torch.multiprocessing.spawn"]):
+            self._patches.wrap_definition(home, "start_processes", self._profiling_children)
+
+    def _profiling_children(self, start_processes: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapped(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            self.was_profiled = True  # each child speaks for itself
+            return start_processes(partial(_run_child, fn), *args, **kwargs)
+
+        return wrapped
+
+    def hand_over(self) -> None:
+        self._marks.apply()
+        self.was_profiled = True
+        self._stop_watching(None, keep=False)
+
+    def finish(self, error: BaseException | None) -> None:
+        if self.process == os.getpid():
+            self._stop_watching(error, keep=True)
+            self._marks.undo()
+
+    def _stop_watching(self, error: BaseException | None, keep: bool) -> None:
+        watcher, self._watcher, self._wants_watcher = self._watcher, None, False
+        self._patches.undo()
+        if watcher is not None:
+            self.was_profiled |= watcher.close(error, keep)
+
+
+_current: Script | None = None
+
+
+@contextmanager
+def profiled() -> Iterator[Script]:
+    """Profile what this process runs inside the block."""
+    global _current
+    script = _current = Script()
+    script.watch()
+    try:
+        yield script
+    except BaseException as error:
+        script.finish(error)
+        raise
+    finally:
+        script.finish(None)
+        _current = None
+
+
+def _run_child(function: Callable[..., Any], *args: Any) -> Any:
+    if _current is not None:  # a forked child has its parent's
+        _current._stop_watching(None, keep=False)
+    with profiled():
+        return function(*args)
+
+
+def _joined() -> Script:
+    """A rank that Lightning starts runs the script without the command, and joins in when it is first heard from."""
+    global _current
+    if _current is None:
+        script = _current = Script()
+        atexit.register(lambda: script.finish(getattr(sys, "last_value", None)))
+    return _current
+
+
+def watch_fabric() -> None:
+    if _current is None:
+        _joined().watch()
+
+
+def take_over(as_callbacks: bool = False) -> list[Any]:
+    """Stop watching, as a Trainer or `profile()` makes its own runs, and return what the command adds to those."""
+    if not switch("LIGHTNING_PROF"):
+        return []
+    options = CommandOptions.from_environment()
+    if _current is not None or options.marks:
+        _joined().hand_over()
+    return options.requested(as_callbacks)

@@ -1,0 +1,41 @@
+"""Moves time to another phase, once a plain loop has shown what that time was."""
+
+from collections.abc import Callable
+
+from lightning_prof.recording.recorder import Recorder
+from lightning_prof.recording.rows import minus
+
+
+class Bookmark:
+    """An instant in the open span. It is of no use once that span has been cut."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._calls = [node.calls for node in recorder.tree.nodes]
+        self._rows: dict[int, list[float]] = {}  # each timeline's row as it was, by the row's id
+        recorder.edit_rows(self._remember)
+
+    def _remember(self, row: list[float]) -> None:
+        self._rows[id(row)] = row[:]
+
+    def refile(self, old: str, new: str) -> None:
+        """File what `old` and the phases below it have gained since this instant under `new`."""
+        tree, moves = self._recorder.tree, []
+        for node in [node for node in tree.nodes if f"{node.path}/".startswith(f"{old}/")]:
+            gained_calls = node.calls - (self._calls[node.index] if node.index < len(self._calls) else 0)
+            if gained_calls or node.path == old or node in self._recorder.open_phases():
+                target = tree.resolve(new + node.path.removeprefix(old), node, automatic=True)
+                node.calls -= gained_calls
+                target.calls += gained_calls if target.parent else 0
+                moves.append((node.index, target.index))
+        self._recorder.edit_rows(self._mover(moves, len(tree.nodes)))
+
+    def _mover(self, moves: list[tuple[int, int]], length: int) -> Callable[[list[float]], None]:
+        def move(row: list[float]) -> None:
+            row += [0.0] * (length - len(row))
+            gained = minus(row, self._rows.get(id(row), []))
+            for source, target in moves:
+                row[source] -= gained[source]
+                row[target] += gained[source]
+
+        return move
