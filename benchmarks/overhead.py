@@ -31,7 +31,7 @@ from lightning.pytorch.callbacks import ThroughputMonitor
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.profilers import SimpleProfiler
 
-from lightning_prof import CallGraph, NVTXWindow, ProfilerSuite, TraceCapture, phase
+from lightning_prof import CallGraph, NVTXWindow, ProfilerSuite, TraceCapture, phase, profile
 
 BLOCK = 50
 NEVER = 10**9
@@ -122,6 +122,31 @@ def print_added(times, rounds):
         print(f"{name:40}{added:8.0f}{error:8.0f}{mean:8.0f}{added / decile(bare):13.1%}")
 
 
+def plain_loop(batch, steps, profiled):
+    """The same step with no Trainer. Returns the time at the start of each block."""
+    layer, marks = torch.nn.Linear(8, 8), []
+    optimizer = torch.optim.SGD(layer.parameters(), lr=0.0)
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        profiler = profile(layer, optimizer, dirpath=folder) if profiled else contextlib.nullcontext()
+        with profiler:
+            for step, inputs in enumerate(torch.utils.data.DataLoader([batch] * steps, batch_size=None)):
+                if step % BLOCK == 0:
+                    marks.append(time.perf_counter())
+                optimizer.zero_grad()
+                layer(inputs).sum().backward()
+                optimizer.step()
+    return marks
+
+
+def plain_block_times(rounds, blocks):
+    times = {"bare": [], "profile(), in a plain loop": []}
+    for _ in range(rounds):
+        for name, values in times.items():
+            marks = plain_loop(torch.ones(4, 8), (blocks + 1) * BLOCK + 1, name != "bare")[1:]
+            values += [(later - earlier) / BLOCK * 1e6 for earlier, later in pairwise(marks)]
+    return times
+
+
 def mark_costs(*contexts):
     """Microseconds for `with context("name"): pass`, as the best of many interleaved tries."""
     timers = [timeit.Timer('with context("name"): pass', globals={"context": context}) for context in contexts]
@@ -201,6 +226,7 @@ def main():
         print_finish_time()
         print_mark_costs()
         print_added(measure(VARIANTS), arguments.rounds)
+        print_added(plain_block_times(arguments.rounds, arguments.blocks), arguments.rounds)
         if shutil.which("traceml"):
             print_added(traceml_times(arguments), arguments.rounds)
 

@@ -10,7 +10,7 @@ Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 _ABSENT = object()
 
 
-class _Wrapper:
+class Wrapper:
     """Wraps a callable that is not a method. A copy or pickle of its owner gets the original."""
 
     def __init__(self, original: Callable[..., Any], wrapped: Callable[..., Any]) -> None:
@@ -34,7 +34,7 @@ def _itself(value: object) -> object:
 
 
 def unwrapped(value: Any) -> Any:
-    return value.__wrapped__ if isinstance(value, _Wrapper) else value
+    return value.__wrapped__ if isinstance(value, Wrapper) else value
 
 
 class Patches:
@@ -53,7 +53,7 @@ class Patches:
             function.__name__ = name
             replacement = MethodType(function, owner)
         else:
-            replacement = _Wrapper(original, decorate(original))
+            replacement = Wrapper(original, decorate(original))
         self._made.append((owner, name, vars(owner).get(name, _ABSENT), replacement))
         vars(owner)[name] = replacement
 

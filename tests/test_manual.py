@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import re
+from collections import Counter
 
 import pytest
 
@@ -20,6 +21,9 @@ def examples(page):
 class Model(Toy):
     """The `model` of the examples."""
 
+    def forward(self, batch):
+        return self.layer(batch)
+
     def collect(self):
         pass
 
@@ -36,7 +40,8 @@ class Model(Toy):
 @pytest.mark.filterwarnings("error::lightning_prof._errors.ProfilerWarning")
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
 def test_examples_run(page, caplog):
-    names = {"model": Model(), "__name__": "example"}
+    model = Model()
+    names = {"model": model, "optimizer": model.configure_optimizers(), "loader": loader(), "__name__": "example"}
     for example in examples(page):
         exec(compile(example, page.name, "exec"), names)
     assert not [record for record in caplog.records if record.name == "lightning_prof"]
@@ -72,5 +77,14 @@ def test_the_reference_names_every_argument_and_field():
     records = [lightning_prof.Report, *filter(dataclasses.is_dataclass, vars(sections).values())]
     names = {field.name for record in records for field in dataclasses.fields(record)}
     for public in map(lightning_prof.__getattr__, lightning_prof.__all__):
-        names |= {public.__name__, *inspect.signature(public).parameters} if hasattr(public, "setup") else set()
+        names |= (
+            {public.__name__, *inspect.signature(public).parameters}
+            if hasattr(public, "setup") or public is lightning_prof.profile
+            else set()
+        )
     assert [name for name in names if not re.search(rf"`{name}[`=]", reference)] == []
+
+
+def test_no_folder_of_the_package_has_more_than_twenty_files():
+    sizes = Counter(path.parent for path in (ROOT / "lightning_prof").rglob("*.py"))
+    assert [folder for folder, files in sizes.items() if files > 20] == []

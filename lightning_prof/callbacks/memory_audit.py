@@ -10,7 +10,7 @@ class MemoryAudit(ProfilerCallback):
 
     Args:
         measure_phases: Also find each phase's peak, and the largest batch that should fit. This slows the first
-            steps, makes extra passes on a stand-in for the module, and resets the peak counters.
+            steps, makes extra passes on a copy of the module, and resets the peak counters.
         snapshot: On CUDA, keep a bounded history of allocations, and save it for PyTorch's memory viewer when the run
             ends or runs out of memory.
         dirpath: The folder for the report. Like the next two options, it is shared by all the profiler's callbacks.

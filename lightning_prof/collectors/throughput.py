@@ -58,7 +58,9 @@ class SampleCount(Collector):
             report.iterations.blocks = [replace(block, samples=0) for block in report.iterations.blocks]
             report.unmeasured["steps.samples_per_s"] = f"{self.job} failed"
         elif report.steps.mean_s and report.steps.samples_per_s is None:
-            report.unmeasured["steps.samples_per_s"] = "the batches hold no tensor to count; pass batch_size_fn"
+            unseen = "the loop takes no batches from a DataLoader or from profile()'s steps"
+            no_tensor = "the batches hold no tensor to count; pass batch_size_fn"
+            report.unmeasured["steps.samples_per_s"] = no_tensor if self._most else unseen
 
 
 class TokenCount(Collector):

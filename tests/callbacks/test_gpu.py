@@ -11,6 +11,7 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback
 from torch.utils.data import DataLoader
 
+import lightning_prof
 from lightning_prof import NVTXWindow, ProfilerSuite, Report, TraceCapture, phase
 from tests.toys import profile, trainer, weights
 
@@ -133,3 +134,16 @@ def test_the_trace_holds_kernels():  # last, as CUDA tracing can leave the proce
     in_trace = sum(cost.device_s for cost in report.captures[0].operators["gradient/backward"]) / 3
     backward = report.phases["gradient/backward"]
     assert in_trace == pytest.approx(backward.steady_s / report.steps.timed, rel=0.15)
+
+
+def test_a_plain_loop_is_timed_on_the_device_as_a_trainer_is():
+    in_trainer, net = on_gpu(steps=40), Heavy().net.cuda()
+    optimizer = torch.optim.SGD(net.parameters(), lr=1e-3, momentum=0.9)
+    with lightning_prof.profile(net, optimizer) as run:
+        for batch in run.steps(batches(40)):
+            optimizer.zero_grad()
+            net(batch).square().mean().backward()
+            optimizer.step()
+    assert (run.report.timeline, run.report.memory.measure, run.report.warnings) == ("device", "cuda_allocated", [])
+    for path in ("gradient/forward", "gradient/backward"):
+        assert run.report.phases[path].device_s == pytest.approx(in_trainer.phases[path].device_s, rel=0.2)

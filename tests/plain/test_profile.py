@@ -36,7 +36,11 @@ def fitted(batches=None, after_step=lambda step: None, **options):
 
 def torch_state():
     homes = (torch, torch.autograd, torch.nn.utils, torch.optim.Optimizer, torch.amp.GradScaler, DataLoader)
-    homes += (torch.optim.lr_scheduler.LRScheduler, torch.utils.data.dataloader._BaseDataLoaderIter)
+    homes += (
+        torch.nn.utils.clip_grad,
+        torch.optim.lr_scheduler.LRScheduler,
+        torch.utils.data.dataloader._BaseDataLoaderIter,
+    )
     functions = [{name: value for name, value in vars(home).items() if hasattr(value, "__code__")} for home in homes]
     hooks = [
         dict(getattr(sys.modules["torch.optim.optimizer"], f"_global_optimizer_{when}_hooks"))

@@ -89,9 +89,9 @@ def run(source, *flags):
 
 
 def python(*arguments, status=0):
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo", "USE_CPU": "1"}
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
     for name in ("LIGHTNING_PROF", RUN_OPTIONS):
-        del environment[name]
+        environment.pop(name, None)
     result = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True, timeout=240)
     assert result.returncode == status, result.stdout + result.stderr
     return result

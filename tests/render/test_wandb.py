@@ -11,12 +11,14 @@ import wandb
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger, WandbLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import lightning_prof
 from lightning_prof import ProfilerSuite, Report, TraceCapture, phase
 from lightning_prof.cli.main import main
 from lightning_prof.engine import run as engine
 from lightning_prof.render.wandb.content import media
 from tests.analysis.test_stored_reports import SCHEMA_1
 from tests.cli.test_commands import CONFIGS, MINE
+from tests.plain.toys import parts, train
 from tests.toys import CLOCK, Toy, loader, profile, spend, trainer
 
 pytestmark = [pytest.mark.usefixtures("clock"), pytest.mark.page]
@@ -144,6 +146,24 @@ def test_the_wandb_config_and_the_resolved_experiment():
     )
     experiment = read_back()[2]["prof"]["experiment"]
     assert (experiment["model"]["init_args"]["rate"], experiment["trainer"]["max_epochs"]) == (1, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("finishes_inside", [False, True])
+def test_a_plain_loop_uses_the_active_run_and_leaves_its_step_alone(finishes_inside):
+    wandb.init(project="p")
+    model, optimizer = parts()
+    with lightning_prof.profile(model, optimizer, log_every_n_steps=4) as run:
+        for step, batch in enumerate(run.steps(loader())):
+            train(model, optimizer, batch)
+            wandb.log({"mine": step}, step=step)
+        found = read_back() if finishes_inside else None
+    history, summary, config, [artifact] = found or read_back()
+    assert [(row["_step"], row["mine"]) for row in history] == [(step, step) for step in range(10)]
+    assert [row["_step"] for row in history if "prof/step_time_s" in row] == [3, 7, 9]
+    assert (summary["prof/run/step_p50_s"], config["prof"]["system"]["parameters"]) == (pytest.approx(0.029), 5)
+    assert {entry["path"] for entry in artifact["manifest"]["contents"]} == {"report.json", "report.html"}
+    assert run.report.warnings == []
 
 
 def test_the_tables_keep_their_public_names():

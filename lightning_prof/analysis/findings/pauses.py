@@ -58,6 +58,11 @@ def _stall_advice(report: Report, path: str, steps: list[SlowStep], period: int 
             "A loader worker was late. Look for slow samples or reads in the dataset (with num_workers=0, this finding "
             "names the line), or hide them with a higher prefetch_factor."
         )
+    if report.system.loop == "plain" and path in ("gradient/forward", "other") and period:
+        return (
+            "If these steps collect episodes, evaluate or save, file that work apart: mark it with phase(), or give "
+            "`lightning-prof run` an option such as --mark package.Class.method=rollout. If not, run it less often."
+        )
     if located:
         return "Make that line cheaper, run it less often, or move it off the training thread."
     clue = f"Look for work that is done every {period} steps, or trace one" if period else "Trace one"

@@ -55,6 +55,8 @@ class PlainDriver:
         self._undo.enter_context(following(run.timeline.recorder, self))
         self._undo.enter_context(calling_on_sigterm(self.finish))
         self.on_event("wrap_loggers")
+        if began is not None:  # it has no `iterations`, and its first rollout belongs to its first epoch
+            self._tracker.turn_epoch(None)
 
     # The end of the run
 

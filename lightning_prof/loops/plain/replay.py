@@ -12,6 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_leaves
 
 from lightning_prof._origins import is_a
+from lightning_prof._patches import Wrapper
 from lightning_prof.loops.plain.model import wrappers_of
 from lightning_prof.tensors.copies import copy_batch
 from lightning_prof.tensors.dry_run import dry_run
@@ -26,6 +27,10 @@ class _Call:
     has_gradients: bool
     autocast: dict[str, torch.dtype]
     used_outputs: set[int] = field(default_factory=set)  # those that backward reached
+
+
+def _ignore(*args: Any) -> None:
+    pass
 
 
 def _tensors_in(output: Any) -> list[Tensor]:
@@ -46,7 +51,7 @@ class _Pass:
     def __init__(self, calls: Sequence[_Call], copy: Callable[[Any], Any]) -> None:
         self._calls = [(call, copy(wrappers_of(call.module)[-1])) for call in calls]
 
-    def step(self, batch: Any, on_backward: Callable[[], None] = lambda: None) -> None:
+    def step(self, batch: Any, on_backward: Callable[[], None] = _ignore) -> None:
         used: list[Tensor] = []
         for (call, module), arguments in zip(self._calls, batch, strict=True):
             with torch.set_grad_enabled(call.has_gradients):
@@ -89,10 +94,12 @@ class PlainReplay:
     def watch(self) -> None:
         self._steps_watched += 1
         self._calls = []
+        # A model that is copied or saved during this step must not take the profiler with it.
+        before, after = Wrapper(_ignore, self._before), Wrapper(_ignore, self._after)
         for model in self._models() if self.why_not() is None else ():
             for layer in _callable_layers(model):
-                self._hooks.enter_context(layer.register_forward_pre_hook(self._before, prepend=True, with_kwargs=True))
-                self._hooks.enter_context(layer.register_forward_hook(self._after, always_call=True))
+                self._hooks.enter_context(layer.register_forward_pre_hook(before, prepend=True, with_kwargs=True))
+                self._hooks.enter_context(layer.register_forward_hook(after, always_call=True))
 
     def _before(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         if is_dynamo_compiling():

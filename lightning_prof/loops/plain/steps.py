@@ -107,7 +107,7 @@ class StepTracker:
         if is_over:
             self.end_step(open_ended=starts)
         if is_next_epoch and not self._timeline.in_step:
-            self._turn_epoch(source)  # the loader starts up between two steps
+            self.turn_epoch(source)  # the loader starts up between two steps
             return
         if not self._timeline.in_step:
             self._begin_step(is_sure=source.trains)
@@ -238,7 +238,7 @@ class StepTracker:
             size = self._count(lead, batch, Span())
             lead.ahead.extend(replace(size) for _ in range(self._batches_in_step(lead)))
         if self._epoch_source is None or (self._epoch_source.has_ended and self._epoch_source is not lead):
-            self._turn_epoch(lead)
+            self.turn_epoch(lead)
 
     def backward_ended(self, error: BaseException | None) -> None:
         self._recorder.leave(_BACKWARD, None, error)
@@ -272,7 +272,7 @@ class StepTracker:
 
     def _begin_step(self, is_sure: bool) -> None:
         if not self._epochs:
-            self._turn_epoch(None)
+            self.turn_epoch(None)
         self._timeline.begin_step()
         self._step = _Step(None if is_sure and self._has_loader else Bookmark(self._recorder))
 
@@ -307,7 +307,7 @@ class StepTracker:
             self._in_forward = False
             self._recorder.leave(_FORWARD)
 
-    def _turn_epoch(self, source: Source | None) -> None:
+    def turn_epoch(self, source: Source | None) -> None:
         """Without `iterations`, an epoch is a pass over the training loader."""
         earlier, self._epoch_source = self._epoch_source, source
         is_same_epoch = self._epochs and (earlier is None or (earlier.batches <= 1 and not earlier.is_explicit))

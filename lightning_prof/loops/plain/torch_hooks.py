@@ -20,11 +20,13 @@ from lightning_prof.recording.marks import automatic_phase, this_thread
 from lightning_prof.recording.recorder import Recorder
 
 _CLOSURE = automatic_phase("gradient/forward")
+_CLIPPING = ("clip_grad_norm_", "clip_grad_value_", "get_total_norm", "clip_grads_with_norm_")
 _MARKED: list[tuple[Any, str, str]] = [
     (torch.optim.Optimizer, "zero_grad", "gradient/zero_grad"),
     (torch.optim.lr_scheduler.LRScheduler, "step", "gradient/scheduler"),
-    (torch.nn.utils, "clip_grad_norm_", "gradient/clip"),
-    (torch.nn.utils, "clip_grad_value_", "gradient/clip"),
+    *((torch.nn.utils, name, "gradient/clip") for name in _CLIPPING),
+    # These are the parts of `clip_grad_norm_`, for a script that imported it by name before the run.
+    *((torch.nn.utils.clip_grad, name, "gradient/clip") for name in ("_get_total_norm", "_clip_grads_with_norm_")),
     (torch.amp.GradScaler, "unscale_", "gradient/scaler"),
     (torch.amp.GradScaler, "update", "gradient/scaler"),
 ]

@@ -1,0 +1,167 @@
+"""Each collector works on a bare timeline, with no loop, Trainer or run."""
+
+import gc
+import pstats
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from lightning_prof import phase
+from lightning_prof._errors import Guard
+from lightning_prof.collectors.base import Collector
+from lightning_prof.collectors.captures.call_graph import CallGraphCollector
+from lightning_prof.collectors.captures.torch_profiler import ProfilerSlot
+from lightning_prof.collectors.captures.trace import TraceCollector
+from lightning_prof.collectors.captures.window import Window
+from lightning_prof.collectors.flops import Utilization
+from lightning_prof.collectors.interpreter import GarbageCollections
+from lightning_prof.collectors.memory.breakdown import MemoryBreakdown
+from lightning_prof.collectors.phases import MarkedMethods, PhaseMetrics
+from lightning_prof.collectors.stacks import StackSampler
+from lightning_prof.collectors.stalls import StallWatch
+from lightning_prof.collectors.throughput import SampleCount, StepMetrics, TokenCount
+from lightning_prof.collectors.times import summarize
+from lightning_prof.engine.dispatcher import Dispatcher
+from lightning_prof.hardware.device import Device
+from lightning_prof.recording.recorder import Recorder
+from lightning_prof.recording.timeline import Timeline
+from tests.toys import CLOCK, ms, one_warning, spend
+
+pytestmark = pytest.mark.usefixtures("clock")
+CPU = Device(torch.device("cpu"))
+NO_UPDATES = SimpleNamespace(optimizer_steps=lambda: 0, accumulation=lambda: 1)
+
+
+class Bench:
+    def __init__(self):
+        self.guard = Guard()
+        self.dispatcher = Dispatcher(self.guard)
+        self.timeline = Timeline(Recorder(CLOCK, self.guard), 0, self.dispatcher.notify)
+
+    @contextmanager
+    def running(self, *collectors):
+        self.dispatcher.connect(collectors)
+        self.dispatcher.notify("set_up")
+        self.timeline.start(CPU, False, self.guard)
+        self.dispatcher.notify("start")
+        yield
+        self.timeline.stop(False, self.guard)
+        self.dispatcher.notify("stop", None)
+
+    def steps(self, count, work=lambda: spend(10), batch=None):
+        for _ in range(count):
+            self.timeline.begin_step()
+            with phase("gradient/forward"):
+                work()
+            self.timeline.batch_done(batch)
+        self.timeline.end_step()
+
+    def report(self):
+        report = summarize(self.timeline.recorder, None, running=self.timeline.recording)
+        self.dispatcher.notify("describe", report)
+        return report
+
+
+@pytest.fixture
+def bench():
+    return Bench()
+
+
+def model_of(module):
+    return SimpleNamespace(modules=lambda: [module], parameters=module.parameters, optimizers=list, helpers=list)
+
+
+def test_throughput_and_its_metrics(bench):
+    counts = SampleCount(None, list, bench.guard), TokenCount(None)
+    with bench.running(*counts, StepMetrics(bench.timeline, world_size=4), PhaseMetrics(bench.timeline)):
+        bench.steps(5, batch={"input_ids": torch.ones(2, 8)})
+        bench.dispatcher.notify("add_metrics", metrics := {})
+    assert (bench.report().steps.samples_per_s, bench.report().steps.tokens_per_s) == pytest.approx((200, 1600))
+    assert (metrics["prof/samples_per_s"], metrics["prof/gradient/forward_s"]) == (pytest.approx(800), ms(10))
+
+
+def test_utilization(bench):
+    (module := torch.nn.Linear(1, 1)).flops_per_batch = 1e6
+    with bench.running(Utilization(model_of(module), given_peak=4e8)):
+        bench.steps(5)
+    assert bench.report().steps.mfu == pytest.approx(0.25)
+
+
+def test_memory(bench):
+    module = torch.nn.BatchNorm1d(10)
+    with bench.running(MemoryBreakdown(bench.timeline, CPU, "cpu", model_of(module))):
+        bench.steps(2, lambda: module(torch.randn(4, 10)).sum().backward())
+    memory = bench.report().memory
+    assert (memory.parameter_bytes, memory.buffer_bytes, memory.gradient_bytes) == (80, 88, 80)
+
+
+def test_marked_methods(bench):
+    agent = SimpleNamespace(collect=lambda: spend(7))
+    with bench.running(MarkedMethods({"collect": "rollout"}, lambda: [agent], bench.timeline, bench.guard)):
+        agent.collect()
+    agent.collect()
+    assert bench.report().phases["rollout"].total_s == ms(7)
+
+
+def test_garbage_collection(bench):
+    class SlowToFree:
+        def __init__(self):
+            self.circle = self
+
+        def __del__(self):
+            spend(30)
+
+    with bench.running(GarbageCollections(bench.timeline)):
+        bench.steps(2, lambda: (SlowToFree() and None, gc.collect()))
+    assert bench.report().gc_s == ms(60)
+
+
+def test_a_stall_and_a_hang_get_their_line(bench):
+    watch, reports = StallWatch(bench.timeline, StackSampler(tuple), lambda: None), []
+
+    def stuck():
+        spend(6000)
+        watch.in_background()
+        reports.append(bench.report())
+
+    with bench.running(watch):
+        bench.steps(8)
+        bench.steps(1, stuck)
+    assert (reports[0].hang.step, reports[0].hang.seconds, reports[0].hang.place.file) == (8, ms(6000), __file__)
+    assert ([step.place.function for step in bench.report().stalls.steps], bench.report().hang) == (["stuck"], None)
+
+
+def test_captures(bench):
+    def common(tool, start):
+        return Window(tool, start, 2), bench.timeline, bench.guard, NO_UPDATES, save, 1
+
+    def save(kind, name, content):
+        Path(name).write_bytes(content)
+
+    options = {"with_stack": False, "with_flops": False}
+    trace = TraceCollector(*common("trace", 1), CPU, ProfilerSlot(), options, 0)
+    with bench.running(trace, CallGraphCollector(*common("graph", 4), top=5)):
+        bench.steps(7, lambda: torch.ones(2, 2).mm(torch.ones(2, 2)))
+    report = bench.report()
+    assert ([(one.first_step, one.steps) for one in report.captures], report.steps.captured) == ([(1, 2), (4, 2)], 4)
+    assert ("aten::mm", 2) in [(cost.name, cost.calls) for cost in report.captures[0].operators["gradient/forward"]]
+    assert pstats.Stats("steps4-5.prof").total_calls > 0
+
+
+def test_a_collector_that_fails_is_only_stopped_and_asked_to_describe(bench):
+    calls = []
+
+    class Faulty(Collector):
+        def batch_done(self, batch):
+            calls.append("batch_done")
+            raise KeyError
+
+        def stop(self, error):
+            calls.append("stop")
+
+    with one_warning("profiling failed"), bench.running(Faulty()):
+        bench.steps(3)
+    assert calls == ["batch_done", "stop"]
