@@ -2,10 +2,13 @@
 
 import difflib
 import logging
-import traceback
 import warnings
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
+
+from lightning_prof._secrets import masked_text
+from lightning_prof._units import printable
 
 # The CPU and MPS allocators, cuBLAS and cuDNN raise a plain RuntimeError.
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "_alloc_failed")
@@ -13,6 +16,10 @@ _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory",
 
 class InputError(ValueError):
     """A file, option or value that the user must correct. The message names the cause and the fix."""
+
+
+class UnsafePassError(Exception):
+    """An extra pass was given up, because it could have changed training. The message says why."""
 
 
 class ProfilerWarning(UserWarning):
@@ -26,8 +33,9 @@ def did_you_mean(given: str, known: Iterable[str]) -> str:
 
 
 def message_of(error: BaseException) -> str:
-    # Unlike `str`, this survives an exception whose own `__str__` raises.
-    return traceback.format_exception_only(error)[-1].partition(": ")[2].strip()
+    with suppress(Exception):  # an exception's own `__str__` may raise
+        return str(error).strip()
+    return ""
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
@@ -39,29 +47,35 @@ def is_out_of_memory(error: BaseException | None) -> bool:
 class Guard:
     """The boundary between one run's profiling and its training."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_silent: bool = False) -> None:
+        self.is_silent = is_silent
         self.warnings: dict[str, str] = {}
+        self.skipped: dict[str, str] = {}  # by job, why it was given up
 
     def warn(self, topic: str, message: str) -> None:
         """Warn, the first time that `topic` comes up in this run."""
-        if topic in self.warnings:
+        if topic in self.warnings or self.is_silent:
             return
-        self.warnings[topic] = message
+        self.warnings[topic] = message = printable(masked_text(message))
         try:
-            warnings.warn(f"lightning_prof: {message}", ProfilerWarning, stacklevel=2)
+            # It comes from no line of the user's, and each run must warn anew.
+            warnings.warn_explicit(f"lightning_prof: {message}", ProfilerWarning, "lightning_prof", 0)
         except ProfilerWarning:  # `-W error` must not end the run
             logging.getLogger("lightning_prof").warning("lightning_prof: %s", message)
+        except ValueError:  # stderr is closed; the report still has the warning
+            pass
 
     def call(self, job: str, function: Callable[..., object], *args: Any) -> bool:
         """Call `function`, and return whether it succeeded. `job` names it in the warning."""
         try:
             function(*args)
+        except UnsafePassError as reason:
+            self.skipped[job] = str(reason)
+            self.warn(job, f"{job} was skipped, because {reason}.")
+            return False
         except Exception as error:  # noqa: BLE001
-            self.warn(job, f"{job} failed, and training goes on without it. {type(error).__name__}: {error}")
+            self.warn(
+                job, f"{job} failed, and training goes on without it. {type(error).__name__}: {message_of(error)}"
+            )
             return False
         return True
-
-
-class SilentGuard(Guard):
-    def warn(self, topic: str, message: str) -> None:
-        pass

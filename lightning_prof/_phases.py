@@ -17,6 +17,8 @@ TOP_LEVEL = (
 # The phase that holds the batches of each Trainer stage.
 STAGE_PHASE = {"fit": "gradient", "validate": "validation", "test": "test", "predict": "predict"}
 
+EVALUATION = ("validation", "test", "predict")
+
 # The profiler's own occasional work, such as exporting a trace. It is never part of a step.
 OWN_WORK = "hooks/lightning_prof"
 

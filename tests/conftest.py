@@ -4,7 +4,8 @@ import threading
 import time
 from types import SimpleNamespace
 
-os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true", COLUMNS="80")
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true")
+os.environ.pop("COLUMNS", None)
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run side by side, one for each core
 
 import pytest
@@ -60,7 +61,9 @@ def clock(monkeypatch):
 def cuda(clock, monkeypatch):
     """The profiler sees a simulated GPU, while the tensors stay on the CPU."""
     simulated = SimulatedCuda()
-    monkeypatch.setattr(device, "torch", SimpleNamespace(cuda=simulated, backends=torch.backends, device=torch.device))
+    monkeypatch.setattr(
+        device, "torch", SimpleNamespace(cuda=simulated, backends=torch.backends, device=torch.device, nn=torch.nn)
+    )
     monkeypatch.setattr(engine, "open_device", lambda _: device.CudaDevice(torch.device("cuda", 0)))
     waiting = SimpleNamespace(monotonic=time.monotonic, sleep=lambda seconds: clock.spend(1000 * seconds))
     monkeypatch.setattr(device_timeline, "time", waiting)

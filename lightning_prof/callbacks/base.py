@@ -11,7 +11,7 @@ from lightning_prof._report import Report
 from lightning_prof._switches import switch
 from lightning_prof.engine.options import Kind, Options
 from lightning_prof.engine.plan import without_second_set
-from lightning_prof.loops.trainer.driver import TrainerDriver
+from lightning_prof.loops.trainer.driver import TrainerDriver, only_tunes
 from lightning_prof.loops.trainer.handoff import Handoff
 from lightning_prof.loops.trainer.namespaces import Callback
 
@@ -57,19 +57,20 @@ class ProfilerCallback(Options, Callback):
         given: list[Any] = trainer.callbacks  # type: ignore[attr-defined]
         ours = without_second_set([one for one in given if isinstance(one, ProfilerCallback)])
         trainer.callbacks = [one for one in given if one in ours or not isinstance(one, ProfilerCallback)]  # type: ignore[attr-defined]
-        if self is ours[0] and switch("LIGHTNING_PROF") is not False:
+        if self is ours[0] and switch("LIGHTNING_PROF") is not False and not only_tunes(trainer):
             self._driver = weakref.ref(TrainerDriver(trainer, ours))
 
-    def _on_evaluation_batch_end(self, trainer: Trainer, pl_module: object, outputs: Any, batch: Any, *_: Any) -> None:
+    def _on_evaluation_batch_end(
+        self, trainer: Trainer, pl_module: object, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
         if driver := self._driver and self._driver():
             driver.evaluation_batch_done(batch)
 
-    on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _on_evaluation_batch_end  # type: ignore[assignment]
+    on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _on_evaluation_batch_end
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if driver := self._driver and self._driver():
-            driver.finish(exception)
-            driver.close()
+            driver.fail(exception)
 
     def __copy__(self) -> "ProfilerCallback":
         twin = object.__new__(type(self))

@@ -10,7 +10,7 @@ class CallGraph(ProfilerCallback):
 
     Args:
         start_step: The window's first step, counted in batches from 0. When unset, the first after warm-up.
-        num_steps: How many steps it holds; 1 when unset, and -1 for all that follow.
+        num_steps: How many steps it holds, or -1 for all that follow. When unset, 1, and more until an update.
         every_n_steps: Open it again this many steps after each start.
         epoch: In place of the three above, one whole epoch with its rollouts.
         top: How many functions to list, by cumulative time. The report keeps at most 200.

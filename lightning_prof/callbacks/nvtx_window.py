@@ -11,7 +11,7 @@ class NVTXWindow(ProfilerCallback):
     Args:
         start_step: The window's first step, counted in batches from 0; -1 opens it at set-up. When unset, the first
             after warm-up.
-        num_steps: How many steps it holds; 3 when unset, and -1 for all that follow.
+        num_steps: How many steps it holds, or -1 for all that follow. When unset, 3, and more until an update.
         every_n_steps: Open it again this many steps after each start.
         epoch: In place of the three above, one whole epoch with its rollouts.
         autograd_ranges: On CUDA, also send a range for each operator, with `torch.autograd.profiler.emit_nvtx`.

@@ -12,10 +12,10 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from lightning_prof._errors import InputError
+from lightning_prof.cli.interpolation import MAX_VALUES, Config, resolve
 
 MAX_CONFIG_BYTES = 2**20
 MAX_DEPTH = 32
-MAX_VALUES = 10_000  # after aliases and interpolations are expanded
 
 _BYTE_ORDER_MARKS = ((codecs.BOM_UTF8, "utf-8-sig"), (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"))
 
@@ -41,7 +41,7 @@ def add_config_arguments(parser: argparse.ArgumentParser, *, required: bool = Fa
 
 def load_config(
     paths: Sequence[str], overrides: Sequence[str] = (), defaults: Mapping[str, Any] | None = None
-) -> dict[str, Any]:
+) -> Config:
     """`defaults`, then each file, then each override, merged and with `${...}` resolved."""
     config = OmegaConf.create(dict(defaults or {}))
     source = "the defaults"
@@ -53,21 +53,28 @@ def load_config(
             key, equals, text = override.partition("=")
             if not equals or not key.strip(" .") or key.count(".") > MAX_DEPTH:
                 raise InputError(f"{source}: write it as key=value, such as trainer.max_epochs=5.")
-            OmegaConf.update(
-                config,
-                _with_init_args(OmegaConf.to_container(config), key.strip()),
-                _load_yaml(text, source),
-                merge=True,
-            )
+            config = _overridden(config, key.strip(), _load_yaml(text, source))
         source = ", ".join(paths) or "--override"
-        _check_interpolations(OmegaConf.to_container(config), source)
-        resolved: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+        return resolve(config, source)
     except InputError:
         raise
     except (OmegaConfBaseException, ValueError, TypeError, RecursionError) as error:
         key = f" at {error.full_key}" if getattr(error, "full_key", None) else ""  # type: ignore[union-attr]
         raise InputError(f"{source}{key}: {str(error).splitlines()[0]}") from None
-    return dict(resolved)
+
+
+def _overridden(config: DictConfig, key: str, value: Any) -> DictConfig:
+    """An override is merged as a file that held only that key would be."""
+    written = OmegaConf.to_container(config)
+    *parents, leaf = _with_init_args(written, re.sub(r"\[(-?\w+)\]", r".\1", key)).split(".")
+    parent = _value_at(written, tuple(parents))
+    if not parents:
+        return _merge(config, {leaf: value})
+    if isinstance(parent, list):
+        OmegaConf.update(config, ".".join([*parents, leaf]), _merged(_value_at(parent, (leaf,)), value), merge=False)
+    else:
+        OmegaConf.update(config, ".".join(parents), _merged(parent, {leaf: value}), merge=not isinstance(parent, dict))
+    return config
 
 
 def _with_init_args(config: Any, key: str) -> str:
@@ -75,7 +82,11 @@ def _with_init_args(config: Any, key: str) -> str:
     path: list[str] = []
     for part in key.split("."):
         owner = _value_at(config, tuple(path))
-        if isinstance(owner, dict) and "class_path" in owner and part not in (*owner, "init_args", "dict_kwargs"):
+        if (
+            isinstance(owner, dict)
+            and "class_path" in owner
+            and part.rstrip("+") not in (*owner, "init_args", "dict_kwargs")
+        ):
             path.append("init_args")
         path.append(part)
     return ".".join(path)
@@ -187,26 +198,10 @@ def _check_size(text: str, source: str) -> None:
             raise InputError(f"{source} holds more than {MAX_VALUES:,} values, with aliases written out. Shorten it.")
 
 
-def _check_interpolations(config: Any, source: str) -> None:
-    """`${a}` can multiply a config as aliases can, so bound what following the references would visit."""
-    budget = 10 * MAX_VALUES
-    pending: list[tuple[Any, tuple[Any, ...]]] = [(config, ())]
-    while pending:
-        value, path = pending.pop()
-        if (budget := budget - 1) < 0:
-            raise InputError(f"{source}: its ${{...}} references go in a circle, or expand without end. Remove some.")
-        if isinstance(value, dict | list):
-            pending += [(value[key], (*path, key)) for key in (value if isinstance(value, dict) else range(len(value)))]
-        elif isinstance(value, str):
-            for dots, keys in re.findall(r"\$\{\s*(\.*)([\w.\[\]-]+)\s*\}", value):
-                target = (*(path[: -len(dots)] if dots else ()), *re.findall(r"[\w-]+", keys))
-                pending.append((_value_at(config, target), target))
-
-
 def _value_at(value: Any, path: tuple[Any, ...]) -> Any:
     for key in path:
         if isinstance(value, list):
-            value = dict(enumerate(value)).get(int(key) if str(key).isdecimal() else -1)
+            value = dict(zip(map(str, range(-len(value), len(value))), value * 2, strict=True)).get(key)
         elif isinstance(value, dict):
             value = value.get(key)
     return value

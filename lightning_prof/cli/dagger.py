@@ -47,7 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
     warnings.filterwarnings("ignore", ".*LeafSpec")
     experiment = build(config, model_class=GridDAgger)
     try:
-        return train(experiment, dirpath, partial(ProfilerSuite, tokens_fn=_action_tokens))
+        return train(experiment, config, dirpath, partial(ProfilerSuite, tokens_fn=_action_tokens))
     except EnvError as error:
         print(f"lightning-prof: {error}", file=sys.stderr)
         return 1

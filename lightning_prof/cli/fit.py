@@ -19,4 +19,4 @@ def run(arguments: argparse.Namespace) -> int:
         raise InputError(
             "there is no model to fit. Set model.class_path in a --config file, or pass --model pkg.Class."
         )
-    return train(build(config, arguments.passed_on), arguments.dirpath)
+    return train(build(config, arguments.passed_on), config, arguments.dirpath)

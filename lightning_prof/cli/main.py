@@ -9,6 +9,9 @@ from typing import NoReturn
 
 import lightning_prof
 from lightning_prof._errors import InputError
+from lightning_prof._printing import say
+from lightning_prof._secrets import masked_text
+from lightning_prof._units import printable
 
 # Each is a module beside this one, with `add_arguments(parser)` and `run(arguments)`. Only the one in use is imported.
 COMMANDS = {
@@ -47,10 +50,19 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
 def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments = _parse(sys.argv[1:] if argv is None else argv)
-        return int(arguments.run(arguments))
+        result = arguments.run(arguments)
     except InputError as error:
-        print(f"lightning-prof: {error}", file=sys.stderr)
+        say(f"lightning-prof: {printable(masked_text(str(error)))}", sys.stderr)
         return 2
     except BrokenPipeError:  # the reader, such as `head`, has all that it wants
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    if not callable(result):
+        return int(result)
+    # `run` leaves its script to be called here, so that the script's errors are not taken for the command's.
+    callers_main = sys.modules["__main__"]
+    try:
+        return int(result())
+    finally:
+        if argv is not None:  # a whole process keeps the script as its `__main__`, for threads and `atexit`
+            sys.modules["__main__"] = callers_main

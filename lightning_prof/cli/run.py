@@ -5,8 +5,8 @@ import builtins
 import inspect
 import os
 import pkgutil
-import runpy
 import sys
+import time
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
@@ -18,11 +18,12 @@ from typing import Any
 
 import lightning_prof
 from lightning_prof._errors import InputError, did_you_mean
+from lightning_prof._printing import say
 from lightning_prof._switches import switch
 from lightning_prof.engine.options import Options
 from lightning_prof.loops import script
 from lightning_prof.loops.command_options import CommandOptions, configured_callback
-from lightning_prof.loops.named_marks import checked_name
+from lightning_prof.loops.named_marks import checked_name, compile_script
 
 _CAPTURES = {"trace": "TraceCapture", "nvtx": "NVTXWindow", "call_graph": "CallGraph"}
 
@@ -52,52 +53,58 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("arguments", metavar="ARGS", nargs=argparse.REMAINDER).required = False
 
 
-def run(arguments: argparse.Namespace) -> int:
-    name = arguments.script
+def run(arguments: argparse.Namespace) -> Callable[[], int]:
+    name, began = arguments.script, time.perf_counter()
     sys.argv = [name, *arguments.arguments]
-    sys.path[0] = os.getcwd() if arguments.is_module else os.path.dirname(os.path.realpath(name))
-    file, execute = _find_module(name) if arguments.is_module else _find_file(name)
-    _options(arguments, file).to_environment()
+    if not getattr(sys.flags, "safe_path", False):  # then Python puts no folder first, for this command or the script
+        sys.path[0] = os.getcwd() if arguments.is_module else os.path.dirname(os.path.realpath(name))
+    if not arguments.is_module and not os.path.isfile(name):
+        raise InputError(f"{name} is not a file. Give the script itself, as in `lightning-prof run train.py`.")
+    file = _source_of_module(name) if arguments.is_module else os.path.join(os.getcwd(), name)
+    options = _options(arguments, Path(file))
+    options.to_environment()
+    return partial(_run_script, name, file, arguments.is_module, options.marks, began)
+
+
+def _run_script(name: str, file: str, is_module: bool, marks: dict[str, str], began: float) -> int:
+    """In this process, so that signals, the exit status and DDP's relaunch all work as under `python SCRIPT`."""
     if is_on := switch("LIGHTNING_PROF") is not False:
         os.environ["LIGHTNING_PROF"] = "1"
-
-    # In this process, so that signals, the exit status and DDP's relaunch all work as under `python SCRIPT`.
+    code = compile_script(file, marks if is_on else {})
     watched, has_failed = None, True
     try:
-        with script.profiled() if is_on else nullcontext() as watched:
-            execute()
+        with script.profiled(began) if is_on else nullcontext() as watched:
+            exec(code, _new_main(name, file, is_module))
         has_failed = False
     except SystemExit as ending:
         has_failed = bool(ending.code)
         raise
     finally:
         if watched is not None and not watched.was_profiled and not has_failed:
-            print(
+            say(
                 f"lightning-prof: {name} made no Trainer and took no training step, so nothing was profiled. A step "
-                "needs a backward pass on the script's main thread. For any other loop, use lightning_prof.profile().",
-                file=sys.stderr,
+                "needs a backward pass or an update on the script's main thread. For any other loop, "
+                "use lightning_prof.profile().",
+                sys.stderr,
             )
     return 0
 
 
-def _find_file(path: str) -> tuple[Path | None, Callable[[], object]]:
-    if not os.path.isfile(path):
-        raise InputError(f"{path} is not a file. Give the script itself, as in `lightning-prof run train.py`.")
-    return Path(path), partial(_run_file, os.path.abspath(path))
+def _new_main(name: str, file: str, is_module: bool) -> dict[str, Any]:
+    """The script's globals, as Python sets them. `runpy` would change `sys.argv[0]` or `__file__`."""
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    names = vars(main)
+    names.update(__builtins__=builtins, __annotations__={}, __file__=file, __cached__=None)
+    names["__loader__"] = SourceFileLoader("__main__", file)
+    if is_module:
+        spec = find_spec(name if Path(file).stem != "__main__" or name.endswith("__main__") else f"{name}.__main__")
+        assert spec is not None
+        names.update(__spec__=spec, __loader__=spec.loader, __package__=spec.parent, __cached__=spec.cached)
+        sys.argv[0] = file
+    return names
 
 
-def _run_file(path: str) -> None:
-    """Unlike `runpy`, this leaves `sys.argv[0]` as it was typed and makes `__file__` absolute, as Python does."""
-    main, loader = ModuleType("__main__"), SourceFileLoader("__main__", path)
-    vars(main).update(__file__=path, __loader__=loader, __cached__=None, __builtins__=builtins)
-    ours, sys.modules["__main__"] = sys.modules["__main__"], main
-    try:
-        exec(loader.source_to_code(loader.get_data(path), path), vars(main))
-    finally:
-        sys.modules["__main__"] = ours
-
-
-def _find_module(name: str) -> tuple[Path | None, Callable[[], object]]:
+def _source_of_module(name: str) -> str:
     """Its packages are not imported here, since they may import torch or train."""
     top, *below = name.split(".")
     spec = find_spec(top) if top.isidentifier() else None
@@ -108,14 +115,13 @@ def _find_module(name: str) -> tuple[Path | None, Callable[[], object]]:
     if spec is not None and spec.submodule_search_locations is not None:
         folders, known = list(spec.submodule_search_locations), "__main__"
         spec = PathFinder.find_spec(known, folders)
-    if spec is None:
+    if spec is None or not str(spec.origin).endswith(".py"):
         hint = did_you_mean(known, (one.name for one in pkgutil.iter_modules(folders))) or " Correct the name."
         raise InputError(f"-m {name}: there is no module {known!r} to run.{hint}")
-    file = Path(spec.origin) if spec.origin and spec.origin.endswith(".py") else None
-    return file, partial(runpy.run_module, name, run_name="__main__", alter_sys=True)
+    return str(spec.origin)
 
 
-def _options(arguments: argparse.Namespace, file: Path | None) -> CommandOptions:
+def _options(arguments: argparse.Namespace, file: Path) -> CommandOptions:
     captures = [kind for flag, kind in _CAPTURES.items() if getattr(arguments, flag)]
     window = {
         name: value for name in ("start_step", "num_steps", "epoch") if (value := getattr(arguments, name)) is not None

@@ -15,6 +15,7 @@ from typing import Any
 
 from lightning_prof._errors import InputError, did_you_mean
 from lightning_prof.cli.config import add_config_arguments
+from lightning_prof.cli.interpolation import Config
 
 
 def add_training_arguments(parser: argparse.ArgumentParser) -> None:
@@ -57,13 +58,14 @@ def build(config: dict[str, Any], options: Sequence[str] = (), model_class: type
         )
 
 
-def train(experiment: Any, dirpath: str | None, make_suite: Callable[..., Any] | None = None) -> int:
+def train(experiment: Any, config: Config, dirpath: str | None, make_suite: Callable[..., Any] | None = None) -> int:
     """Fit what `build` made. A suite is added unless the config has one."""
     from lightning_prof import ProfilerSuite
 
     suite = (make_suite or ProfilerSuite)(dirpath=dirpath or None)
     suite._is_automatic = True
-    suite._experiment = json.loads(experiment.parser.dump(experiment.config, format="json", skip_validation=True))
+    completed = json.loads(experiment.parser.dump(experiment.config, format="json", skip_validation=True))
+    suite._experiment = config.shareable(completed)
     trainer = experiment.trainer
     trainer.callbacks.insert(0, suite)
     checkpoint = experiment.config.get("ckpt_path")

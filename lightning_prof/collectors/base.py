@@ -15,13 +15,14 @@ NEVER = math.inf
 class Collector:
     """Holds one run's state for one measurement. Only the methods that a subclass overrides are called.
 
-    A collector needs no `try`: when a method raises, the run warns once, sets `failed`, and from then on calls only
-    `stop`, `describe` and `publish`.
+    A collector needs no `try`: when a method raises, the run warns once, sets `failed`, calls `give_up`, and from
+    then on calls only `stop`, `describe` and `publish`.
     """
 
     job = "profiling"  # names the collector in a warning
     wake_at: float = 0  # the events of earlier steps are skipped
     failed = False
+    why_skipped: str | None = None  # where it failed by giving up an extra pass
 
     def set_up(self) -> None:
         """Before recording starts. In a Trainer, before the module's `setup`."""
@@ -55,6 +56,9 @@ class Collector:
 
     def add_metrics(self, metrics: dict[str, float]) -> None:
         """Add this collector's logger metrics."""
+
+    def give_up(self) -> None:
+        """End whatever would go on slowing the run, now that this collector has failed."""
 
     def stop(self, error: BaseException | None) -> None:
         """Release all that the collector holds. It is called however the run ends, even before `start`."""

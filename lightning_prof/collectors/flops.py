@@ -1,12 +1,18 @@
 """FLOPs a step, FLOP/s and model FLOPs utilization."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from lightning_prof._errors import Guard
+from lightning_prof._phases import STAGE_PHASE
 from lightning_prof.collectors.base import Collector, Model
 from lightning_prof.collectors.extra_pass import Replay
 from lightning_prof.hardware.device import products_use_tf32
 from lightning_prof.hardware.gpus import peak_flops
+from lightning_prof.recording.marks import automatic_phase, this_thread
+from lightning_prof.recording.recorder import Recorder
 from lightning_prof.recording.timeline import Timeline
 from lightning_prof.report.schema import Report
 from lightning_prof.tensors.copies import copy_batch
@@ -17,6 +23,30 @@ def _declared_flops(model: Model) -> float | None:
     """The modules' `flops_per_batch`, as Lightning's ThroughputMonitor reads it."""
     declared = [getattr(module, "flops_per_batch", None) for module in model.modules()]
     return sum(float(flops) for flops in declared if flops is not None) if set(declared) - {None} else None
+
+
+@contextmanager
+def _following_marks(timeline: Timeline) -> Iterator[Recorder]:
+    """A recorder for the extra pass alone, whose times are never read."""
+    stage = timeline.recorder.tree.stage
+    recorder = Recorder(timeline.recorder.clock, Guard(is_silent=True), stage)
+    recorder.enter(automatic_phase(STAGE_PHASE[stage]))
+    outer, this_thread.recorder = this_thread.recorder, recorder
+    try:
+        yield recorder
+    finally:
+        this_thread.recorder = outer
+
+
+class _StepFlops(FlopCount):
+    """Leaves out rollouts and all else whose time is not step time, since the count is divided by that."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def count(self, *call: Any) -> int:
+        return super().count(*call) if self._recorder.tree.in_step[self._recorder.current.index] else 0
 
 
 @dataclass
@@ -33,7 +63,11 @@ class FlopCounter(Collector):
     def first_batch(self, batch: Any) -> None:
         if _declared_flops(self.model) is None:
             batch = copy_batch(batch)
-            with self.replay.extra_pass() as extra, FlopCount() as count:
+            with (
+                self.replay.extra_pass() as extra,
+                _following_marks(self.timeline) as recorder,
+                _StepFlops(recorder) as count,
+            ):
                 extra.step(batch)
             self._count, self._samples, self._tokens = count, self.timeline.span.samples, self.timeline.span.tokens
 
@@ -41,7 +75,8 @@ class FlopCounter(Collector):
         steps = report.steps
         if self._count is None:
             if _declared_flops(self.model) is None:
-                reason = self.replay.why_not() or ("the extra pass failed" if self.failed else "no batch was run")
+                failure = self.why_skipped or ("the extra pass failed" if self.failed else "no batch was run")
+                reason = self.replay.why_not() or failure
                 report.unmeasured["steps.flops_per_step"] = f"{reason}; set flops_per_batch on the module"
             return
         steps.flops_per_step, steps.uncounted_operators = float(self._count.total), sorted(self._count.uncounted)

@@ -58,7 +58,7 @@ class SampleCount(Collector):
             report.iterations.blocks = [replace(block, samples=0) for block in report.iterations.blocks]
             report.unmeasured["steps.samples_per_s"] = f"{self.job} failed"
         elif report.steps.mean_s and report.steps.samples_per_s is None:
-            unseen = "the loop takes no batches from a DataLoader or from profile()'s steps"
+            unseen = "the training thread takes no batches from a DataLoader; give them to profile()'s steps"
             no_tensor = "the batches hold no tensor to count; pass batch_size_fn"
             report.unmeasured["steps.samples_per_s"] = no_tensor if self._most else unseen
 
@@ -90,16 +90,18 @@ class StepMetrics(Collector):
     timeline: Timeline
     world_size: int
     _timed: Work = field(default_factory=Work)
+    _unseen: Work = field(default_factory=Work)
     _untimed: Work = field(default_factory=Work)
 
     def add_metrics(self, metrics: dict[str, float]) -> None:
         ledger = self.timeline.ledger
         timed, untimed = ledger.timed.since(self._timed), ledger.untimed.since(self._untimed)
-        self._timed, self._untimed = ledger.timed.copy(), ledger.untimed.copy()
+        unseen_s = ledger.unseen.since(self._unseen).step_s
+        self._timed, self._untimed, self._unseen = ledger.timed.copy(), ledger.untimed.copy(), ledger.unseen.copy()
         work = timed if timed.steps else untimed
         if not work.steps:
             return  # the device has not finished a step since the last call
         metrics["prof/step_time_s"] = work.step_s / work.steps
         for name, count in (("prof/samples_per_s", work.samples), ("prof/tokens_per_s", work.tokens)):
-            if count and work.step_s:
-                metrics[name] = count * self.world_size / work.step_s
+            if count and work.step_s > unseen_s:
+                metrics[name] = count * self.world_size / (work.step_s - unseen_s)

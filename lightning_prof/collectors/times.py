@@ -86,13 +86,13 @@ def _lineage(path: str) -> list[str]:
 def _steps(host: Ledger, ledger: Ledger, slow: list[SlowStep]) -> Steps:
     captured = host.untimed.steps - host.warmup_steps
     steps = Steps(host.timed.steps + host.untimed.steps, host.warmup_steps, captured, slowest=slow[:_SLOWEST_SHOWN])
-    times, work = ledger.step_times, ledger.timed
+    times, work = ledger.step_times, ledger.timed.since(ledger.unseen)
     if times.count:
         steps.mean_s, steps.min_s, steps.max_s = times.total / times.count, times.min, times.max
         steps.p50_s, steps.p90_s, steps.p99_s = times.percentiles(50, 90, 99)
     if work.samples:
         steps.samples_per_step = work.samples / work.steps
-    if work.step_s:
+    if work.steps and work.step_s > 0:
         steps.samples_per_s = work.samples / work.step_s or None
         steps.tokens_per_s = work.tokens / work.step_s or None
     return steps

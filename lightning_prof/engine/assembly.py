@@ -91,7 +91,9 @@ class Assembly:
         rank, _, world_size = self.loop.ranks
         start = self.plan.warmup_steps if options.start_step is None else options.start_step
         steps = options.num_steps or DEFAULT_WINDOW_STEPS[options._kind]
-        window = Window(options._name, start, steps, options.every_n_steps, options.epoch, ordinal)
+        window = Window(
+            options._name, start, steps, options.every_n_steps, options.epoch, ordinal, options.num_steps is None
+        )
         common = (window, self.timeline, self.guard, self.loop, self.save, world_size)
         if options._kind == "CallGraph":
             yield CallGraphCollector(*common, options.top, self.loop.own_profiler)

@@ -18,7 +18,7 @@ class Autosave(Collector):
     _saved_at: float = 0.0
     _was_stuck: bool = False
 
-    def start(self) -> None:
+    def set_up(self) -> None:
         self._saved_at = self.clock()
 
     def in_background(self) -> None:

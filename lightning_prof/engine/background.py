@@ -18,7 +18,7 @@ class BackgroundThread(Collector):
     _stopping: threading.Event = field(default_factory=threading.Event)
     _thread: threading.Thread | None = None
 
-    def start(self) -> None:
+    def set_up(self) -> None:
         thread = threading.Thread(target=self._repeat, name="lightning_prof", daemon=True)
         thread.start()
         self._thread = thread

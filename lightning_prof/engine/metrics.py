@@ -21,6 +21,10 @@ class MetricWriter(Collector):
     def write_after_step(self) -> None:
         self.wake_at = 0
 
+    @property
+    def is_due(self) -> bool:
+        return self.wake_at == 0
+
     def step_ended(self, span: Span) -> None:
         self.wake_at = NEVER
         self.write(span.logger_step)

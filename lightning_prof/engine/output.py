@@ -2,7 +2,10 @@
 
 import os
 import re
+import threading
+import weakref
 from collections.abc import Callable
+from contextlib import suppress
 
 from lightning_prof._errors import Guard
 from lightning_prof._storage import Folder
@@ -14,20 +17,33 @@ from lightning_prof.report.sections import Artifact
 from lightning_prof.tensors.randomness import random_state_kept
 
 _MERGING = "merging the ranks' reports"
+_open: "weakref.WeakSet[Output]" = weakref.WeakSet()
 
 
 class Output:
     def __init__(self, location: str, stage: str, ranks: Ranks, guard: Guard) -> None:
+        self._stage: str = stage
+        self._ranks, self._guard = ranks, guard
         # The path is made absolute, since the run may change directory.
         self.location = location if "://" in location else os.path.abspath(os.path.expanduser(location))
+        self._inner_runs = 0
+        outer = next((one for one in list(_open) if (one.location, one._stage) == (self.location, stage)), None)
+        if outer is not None:  # such as a linear probe that is fitted inside a fit
+            outer._inner_runs += 1
+            self.location = f"{self.location.rstrip('/')}/{report_stem(stage)}-inner/{outer._inner_runs}"
         self.artifacts: list[Artifact] = []
         self.is_claimed = False
         self.saved_as: str | None = None
-        self._stage, self._ranks, self._guard = stage, ranks, guard
         self._own_name = f"{report_stem(stage, ranks.rank if ranks.world_size > 1 else None)}.json"
         self._exchange = ReportExchange()
         self._created = False
+        self._claiming = threading.Lock()
         self._job = f"writing to {self.location}"
+        _open.add(self)
+
+    def release(self) -> None:
+        """From now on another run may have this folder."""
+        _open.discard(self)
 
     @property
     def folder(self) -> Folder:
@@ -35,8 +51,12 @@ class Output:
 
     def claim(self, barrier: Callable[[], bool] | None) -> None:
         """Move an earlier run's files away. Without `barrier`, this rank may be the only one to make the call."""
-        if self.is_claimed:
-            return
+        with self._claiming:  # the background thread claims it for a run that is stuck before its first step
+            if not self.is_claimed:
+                self._make_room(barrier)
+                self.is_claimed = True
+
+    def _make_room(self, barrier: Callable[[], bool] | None) -> None:
         rank, local_rank, world_size = self._ranks
         if rank == 0 and (barrier is not None or world_size == 1):
             self._guard.call(self._job, self._move_earlier_run)
@@ -44,13 +64,12 @@ class Output:
             self._guard.call(_MERGING, self._exchange.join, rank)
             if barrier() and local_rank == 0 and rank != 0:  # it finds files only on a disk of its own
                 self._guard.call(self._job, self._move_earlier_run)
-        self.is_claimed = True
 
     def _move_earlier_run(self) -> None:
         folder = self.folder
         folder.create()
         self._created = folder.is_local
-        pattern = rf"{report_stem(self._stage)}((-rank\d+)?\.json|\.html|-files)"
+        pattern = rf"{report_stem(self._stage)}((-rank\d+)?\.json|\.html|-files|-inner)"
         if earlier := [name for name in folder.names() if re.fullmatch(pattern, name)]:
             number = 1 + max((int(name) for name in folder.names("previous") if name.isdecimal()), default=0)
             for name in earlier:
@@ -99,4 +118,5 @@ class Output:
         with random_state_kept():
             from lightning_prof.render.console.report import print_report
 
-        print_report(report, self.saved_as and self.folder.locate(self.saved_as))
+        with suppress(SystemExit):  # this is how rich meets a closed pipe, once it has made the pipe harmless
+            print_report(report, self.saved_as and self.folder.locate(self.saved_as))

@@ -2,11 +2,13 @@
 
 import time
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from datetime import datetime, timezone
 from functools import partial
 from typing import NamedTuple
 
 from lightning_prof._errors import Guard, is_out_of_memory, message_of
+from lightning_prof._secrets import masked_text
 from lightning_prof.analysis.findings import find
 from lightning_prof.analysis.merge import summarize_rank
 from lightning_prof.collectors.base import NEVER
@@ -54,6 +56,7 @@ class Run:
         self._device = device = open_device(loop.device)
         self._startup_s: float | None = None
         self._finished = False
+        self._times_when_published: Report | None = None
 
         dispatcher = Dispatcher(guard)
         self._notify = notify = dispatcher.notify
@@ -74,7 +77,7 @@ class Run:
                 stalls,
                 self.metrics,
                 WandbPublisher(loop.wandb_runs, plan, facts, timeline, output),
-                Autosave(clock, stalls.seconds_stuck, self._save_running),
+                Autosave(clock, stalls.seconds_stuck, self.save_running),
                 # It stops first, and so is gone before the others change.
                 BackgroundThread(partial(notify, "in_background"), stalls.pause_s),
             ]
@@ -115,7 +118,12 @@ class Run:
             step, logger_step, phase = at or self.position()
             phase = self.timeline.recorder.phase_of(error) or phase
             failure = Failure(
-                type(error).__name__, message_of(error)[:1000], step, logger_step, phase, is_out_of_memory(error)
+                type(error).__name__,
+                masked_text(message_of(error))[:1000],
+                step,
+                logger_step,
+                phase,
+                is_out_of_memory(error),
             )
         self.stop(error)
         if error is not None:
@@ -135,6 +143,7 @@ class Run:
                 self.guard.call("ending the last step", self.timeline.stop, error is not None, self.guard)
         finally:
             self._notify("stop", error)
+            self.output.release()
 
     def _deliver(self, status: Status, failure: Failure | None, together: bool) -> None:
         self.report = self.output.save_final(self.snapshot(status, failure), together)
@@ -144,6 +153,7 @@ class Run:
     def publish_early(self) -> None:
         """Publish what there is so far, because the script is about to finish its W&B run."""
         if self.output.is_claimed and not self._finished:
+            self._times_when_published = self._times()
             with self.timeline.own_work():
                 self._notify("publish", self.output.save_final(self.snapshot("finished"), together=False))
 
@@ -151,15 +161,22 @@ class Run:
         if self.report is not None and (self._loop.ranks.rank == 0 or self.report.status == "failed"):
             self.guard.call("printing the report", self.output.show, self.report)
 
-    def _save_running(self) -> None:
-        if self.timeline.recording:
-            self.output.save(self.snapshot("running"))
+    def save_running(self) -> None:
+        """Make the folder describe this run, in place of an earlier one."""
+        if not self._finished:
+            self.claim_folder()
+            self.guard.call(Autosave.job, lambda: self.output.save(self.snapshot("running")))
+
+    def _times(self) -> Report:
+        timeline, published = self.timeline, self._times_when_published
+        if published is not None and published.steps.count == timeline.steps_done:
+            return deepcopy(published)  # training was over by then, and the rest is the time that W&B took
+        with timeline.recorder.lock:
+            return summarize(timeline.recorder, timeline.device_ledger, running=timeline.recording)
 
     def snapshot(self, status: Status, failure: Failure | None = None) -> Report:
         """The report of all that has been recorded so far."""
-        timeline = self.timeline
-        with timeline.recorder.lock:
-            report = summarize(timeline.recorder, timeline.device_ledger, running=timeline.recording)
+        report = self._times()
         report.status, report.error = status, failure
         report.stage, report.rank, report.started_at = self._loop.stage, self._loop.ranks.rank, self._began_at
         report.startup_s = clock() - self.began if self._startup_s is None else self._startup_s

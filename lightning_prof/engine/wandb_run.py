@@ -1,4 +1,4 @@
-"""Hands the final report to each of the loop's W&B runs. It never starts or finishes a run."""
+"""Hands the final report to each of the loop's W&B runs. It never finishes a run."""
 
 import re
 import tempfile

@@ -122,3 +122,10 @@ def device_in_use(of_weights: Iterable[torch.device]) -> torch.device:
     if not devices and torch.cuda.is_initialized():
         return torch.device("cuda", torch.cuda.current_device())
     return next((device for device in devices if device.type not in ("cpu", "meta")), torch.device("cpu"))
+
+
+def has_cudnn_dropout(layer: object) -> bool:
+    """cuDNN keeps a recurrent layer's dropout state itself, and reseeds it when torch's random state is put back."""
+    if not isinstance(layer, torch.nn.RNNBase) or not torch.backends.cudnn.enabled:
+        return False
+    return layer.dropout > 0 and layer.training and any(weight.is_cuda for weight in layer.parameters())

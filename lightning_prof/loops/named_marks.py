@@ -1,6 +1,7 @@
 """`--mark`: files a function or method that is named on the command line under a phase."""
 
 import ast
+import gc
 import inspect
 import pkgutil
 import sys
@@ -8,19 +9,20 @@ from collections.abc import Iterator, Mapping
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from types import ModuleType
+from types import CellType, CodeType, FrameType, ModuleType
 from typing import Any
 
-from lightning_prof._errors import InputError, did_you_mean
+from lightning_prof._errors import Guard, InputError, did_you_mean
 from lightning_prof._patches import Patches
 
 MAIN = "__main__"
+_compiled_in: set[str] = set()  # a forked rank inherits these marks, and a rank that is started anew does not
 
 
-def checked_name(name: str, script: Path | None, script_module: str) -> str:
+def checked_name(name: str, script: Path, script_module: str) -> str:
     """`name` as `NamedMarks` takes it. The script's own names are read from its text, as an import would run it."""
     local = name.removeprefix(f"{MAIN}.").removeprefix(f"{script_module}.")
-    defined = list(_definitions(ast.parse(script.read_bytes()).body)) if script is not None else []
+    defined = [one for one, _ in _definitions(ast.parse(script.read_bytes(), script).body)]
     if local in defined:
         return f"{MAIN}.{local}"
     if local != name or "." not in name or any(one.startswith(f"{name.partition('.')[0]}.") for one in defined):
@@ -30,14 +32,27 @@ def checked_name(name: str, script: Path | None, script_module: str) -> str:
     return name
 
 
-def _definitions(body: list[Any], prefix: str = "") -> Iterator[str]:
+def _definitions(body: list[Any], prefix: str = "") -> Iterator[tuple[str, ast.FunctionDef]]:
     for node in body:
         if isinstance(node, ast.FunctionDef):
-            yield prefix + node.name
+            yield prefix + node.name, node
         elif isinstance(node, ast.ClassDef):
             yield from _definitions(node.body, f"{prefix}{node.name}.")
         elif isinstance(node, ast.If | ast.With | ast.Try):
             yield from _definitions([*node.body, *getattr(node, "orelse", ())], prefix)
+
+
+def compile_script(path: str, marks: Mapping[str, str]) -> CodeType:
+    """The script's code, as if `@phase` stood right above each of its own functions that `marks` names."""
+    tree = ast.parse(Path(path).read_bytes(), path)
+    for name, node in _definitions(tree.body):
+        if (label := marks.get(f"{MAIN}.{name}")) is not None:
+            decorator = ast.parse(f"__import__('lightning_prof').phase({label!r})", mode="eval").body
+            for part in ast.walk(decorator):
+                ast.copy_location(part, node)
+            node.decorator_list.append(decorator)
+            _compiled_in.add(f"{MAIN}.{name}")
+    return compile(tree, path, "exec", dont_inherit=True)
 
 
 def _locate(name: str) -> tuple[Any, str]:
@@ -68,11 +83,14 @@ class NamedMarks:
     def __init__(self, marks: Mapping[str, str]) -> None:
         self._waiting = dict(marks)
         self._patches = Patches()
-        self.undo = self._patches.undo
+
+    def undo(self) -> None:
+        self._patches.undo()
+        _compiled_in.clear()
 
     def apply(self) -> None:
-        """Wrap those that exist by now. The script's own come to exist as it runs."""
-        for name in list(self._waiting):
+        """Wrap those that exist by now. In a rank that Python started, the script's own come to exist as it runs."""
+        for name in self._waiting.keys() - _compiled_in:
             if name.startswith(f"{MAIN}."):
                 *owners, function = name.split(".")[1:]
                 home: Any = sys.modules[MAIN]
@@ -88,6 +106,20 @@ class NamedMarks:
     def _wrap(self, home: Any, name: str, mark: Any) -> None:
         original = getattr(home, name)
         # `from module import function` has given other modules a name of their own for it.
-        aliases = [one for one in list(sys.modules.values()) if getattr(one, "__dict__", {}).get(name) is original]
+        aliases = {
+            one for one in list(sys.modules.values()) if isinstance(one, ModuleType) and vars(one).get(name) is original
+        }
+        if home is sys.modules[MAIN] and _is_held_elsewhere(original, aliases):
+            Guard().warn(name, f"--mark {name} is not applied on this rank, as the script has already passed it on.")
+            return
         for each in aliases if isinstance(home, ModuleType) else [home]:
             self._patches.wrap_definition(each, name, mark)
+        if home is sys.modules[MAIN]:  # in a spawned process, the script's functions have globals apart from its module
+            original.__globals__[name] = getattr(home, name)
+
+
+def _is_held_elsewhere(function: object, modules: set[ModuleType]) -> bool:
+    """A function that has lost its name to a wrapper can no longer be pickled, as a loader's `collate_fn` is."""
+    names = [*map(vars, modules), getattr(function, "__globals__", None)]
+    holders = (one for one in gc.get_referrers(function) if not isinstance(one, FrameType | CellType))
+    return not inspect.isfunction(function) or any(all(one is not each for each in names) for one in holders)

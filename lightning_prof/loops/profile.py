@@ -52,7 +52,7 @@ class Profile:
         if switch("LIGHTNING_PROF") is not False:
             requested = without_second_set([*self._requested, *script.take_over()])
             self._driver = PlainDriver(self._make_loop(), requested)
-            self._driver.run.claim_folder()
+            self._driver.run.save_running()
         self._is_open = True
         return self
 

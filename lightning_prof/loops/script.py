@@ -23,12 +23,12 @@ from lightning_prof.loops.named_marks import NamedMarks
 
 
 class Script:
-    def __init__(self) -> None:
+    def __init__(self, began: float | None = None) -> None:
         self.was_profiled = False
         self.process = os.getpid()
         self._options = CommandOptions.from_environment()
         self._marks = NamedMarks(self._options.marks)
-        self._began = time.perf_counter()
+        self._began = time.perf_counter() if began is None else began
         self._patches = Patches()
         self._watcher: Any = None
         self._wants_watcher = True
@@ -76,10 +76,10 @@ _current: Script | None = None
 
 
 @contextmanager
-def profiled() -> Iterator[Script]:
+def profiled(began: float | None = None) -> Iterator[Script]:
     """Profile what this process runs inside the block."""
     global _current
-    script = _current = Script()
+    script = _current = Script(began)
     script.watch()
     try:
         yield script

@@ -27,6 +27,7 @@ class Span:
     captured: bool = False
     completes_epoch: bool = False
     open_ended: bool = False  # nothing showed where this step ended, so its time in `other` is not step time
+    is_unseen: bool = False  # its batch came from where the profiler cannot see, as from `itertools.cycle`'s copies
     samples: int = 0
     tokens: int = 0
     gc_s: float = 0.0
@@ -70,6 +71,7 @@ class Ledger:
         self.steady: list[float] = []  # rows are replaced, never changed, so they can be shared
         self.disturbed: list[float] = []  # the step time of warm-up, and all that a capture slowed
         self.timed = Work()
+        self.unseen = Work()  # those of the timed steps that rates must leave out
         self.untimed = Work()
         self.warmup_steps = 0
         self.gc_s = 0.0
@@ -121,6 +123,8 @@ class Ledger:
         durations = [sum(compress(row, in_step)) for row in rows]
         numbers, samples = [span.step or 0 for span in spans], [span.samples for span in spans]
         self.timed.add(len(spans), sum(durations), sum(samples), sum([span.tokens for span in spans]))
+        unseen = [step_s for step_s, span in zip(durations, spans, strict=True) if span.is_unseen]
+        self.unseen.add(len(unseen), sum(unseen), 0, 0)
         self.gc_s += sum([span.gc_s for span in spans])
         self.steady = plus(self.steady, *rows)
         self.step_times.extend(durations)

@@ -7,11 +7,12 @@ import threading
 import time
 from collections.abc import Callable, Generator
 from contextlib import nullcontext
+from types import FunctionType
 from typing import Any, TypeVar, cast
 
 from torch.compiler import is_dynamo_compiling
 
-from lightning_prof._errors import SilentGuard
+from lightning_prof._errors import Guard
 from lightning_prof.recording.nvtx_ranges import NvtxRanges, nvtx_everywhere
 from lightning_prof.recording.recorder import Recorder
 from lightning_prof.recording.tree import Node
@@ -22,7 +23,7 @@ _MAX_CACHED = 2048
 
 def ranges_only() -> Recorder:
     """For a thread or process outside a profiled run: its phases become NVTX ranges, and nothing reads their times."""
-    recorder = Recorder(time.perf_counter, SilentGuard())
+    recorder = Recorder(time.perf_counter, Guard(is_silent=True))
     recorder.listen(NvtxRanges(without="other/"))
     return recorder
 
@@ -63,12 +64,17 @@ class Mark:
         if inspect.isgeneratorfunction(function):
             return cast(_Function, self._around_each_resumption(function))
 
-        @functools.wraps(function)
+        no_phase, is_compiling = nullcontext, is_dynamo_compiling
+
         def marked(*args: Any, **kwargs: Any) -> Any:
-            with nullcontext() if is_dynamo_compiling() else self:
+            with no_phase() if is_compiling() else self:
                 return function(*args, **kwargs)
 
-        return cast(_Function, marked)
+        # TorchScript compiles the wrapped function's source, but looks its names up in the wrapper's globals.
+        names = getattr(function, "__globals__", globals())
+        wrapper = functools.wraps(function)(FunctionType(marked.__code__, names, closure=marked.__closure__))
+        vars(wrapper)["__prepare_scriptable__"] = lambda: function
+        return cast(_Function, wrapper)
 
     def _around_each_resumption(self, function: Callable[..., Generator[Any, Any, Any]]) -> Callable[..., Any]:
         @functools.wraps(function)
@@ -146,3 +152,34 @@ def range_pop() -> None:
     """End the phase that the latest `range_push` opened."""
     if not is_dynamo_compiling() and (recorder := this_thread.recorder) is not None:
         recorder.pop()
+
+
+# TorchScript compiles every function that a scripted module calls. It gets these empty ones in place of the marks.
+
+
+class _ScriptedPhase:
+    def __init__(self) -> None:
+        pass
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        pass
+
+
+def _scripted_phase(name: str) -> _ScriptedPhase:
+    return _ScriptedPhase()
+
+
+def _scripted_push(name: str) -> None:
+    pass
+
+
+def _scripted_pop() -> None:
+    pass
+
+
+vars(phase)["__prepare_scriptable__"] = lambda: _scripted_phase
+vars(range_push)["__prepare_scriptable__"] = lambda: _scripted_push
+vars(range_pop)["__prepare_scriptable__"] = lambda: _scripted_pop

@@ -5,6 +5,7 @@ from threading import RLock
 from typing import Protocol
 
 from lightning_prof._errors import Guard
+from lightning_prof._phases import EVALUATION, top_of
 from lightning_prof.recording.ledger import Ledger, Span
 from lightning_prof.recording.tree import Node, PhaseTree
 
@@ -194,7 +195,11 @@ class Recorder:
 
     def _new_frame(self, opener: Opener) -> Frame:
         outer = self.frame
-        frame = Frame(self.tree.resolve(opener.name_inside(outer.node), outer.node, opener.automatic), opener, outer)
+        name = opener.name_inside(outer.node)
+        evaluation = next((top for one in self._open_frames() if (top := top_of(one.node.path)) in EVALUATION), None)
+        if evaluation is not None and top_of(name) == "rollout":  # episodes that are played to score a policy
+            name = f"{evaluation}/{name}"
+        frame = Frame(self.tree.resolve(name, outer.node, opener.automatic), opener, outer)
         self.row += [0.0] * (len(self.tree.nodes) - len(self.row))
         if self._kept_frames < _MAX_KEPT_FRAMES:
             self._kept_frames += 1

@@ -41,6 +41,7 @@ class Copier:
         copy_tensor: What becomes of a tensor. Parameters belong in `substitutes`.
         substitutes: Objects that must not be copied, each with what the copies have in its place.
         share_uncopyable: Share what cannot be copied, such as a lock or an open file. Otherwise it raises.
+        find_substitutes: Given a value that is about to be deep-copied, and the memo, names more substitutes in it.
     """
 
     def __init__(
@@ -49,8 +50,10 @@ class Copier:
         substitutes: Iterable[tuple[object, object]] = (),
         *,
         share_uncopyable: bool = False,
+        find_substitutes: Callable[[Any, dict[int, Any]], Iterable[tuple[object, object]]] = lambda *_: (),
     ) -> None:
         self._copy_tensor, self._share_uncopyable = copy_tensor, share_uncopyable
+        self._find_substitutes = find_substitutes
         self._memo: dict[int, Any] = {id(original): substitute for original, substitute in substitutes}
         # An original must stay alive while its id is in the memo. `deepcopy` adds its own to this list.
         self._originals = self._memo[id(self._memo)] = list[object]()
@@ -97,12 +100,23 @@ class Copier:
             vars(self.copy(layer)).update(self.copy(state))
         return self.copy(module)
 
+    def copy_lazily(self, value: Any) -> Any:
+        """Copy any object, and each of its attributes only when that is first read."""
+        if id(value) not in self._memo and hasattr(value, "__dict__"):
+            waiting = {name: item for name, item in vars(value).items() if not hasattr(type(value), name)}
+            duplicate = self._memo[id(value)] = object.__new__(self._lazy_class(type(value), waiting))
+            vars(duplicate).update({name: self.copy(item) for name, item in vars(value).items() if name not in waiting})
+        return self.copy(value)
+
     def clear(self) -> None:
         """Let go of the copies."""
         self._memo.clear()
 
     def _deep_copy(self, value: Any) -> Any:
         if type(value) not in (dict, OrderedDict):
+            for original, substitute in self._find_substitutes(value, self._memo):
+                self._originals.append(original)
+                self._memo[id(original)] = substitute
             with _CopyTensorsWith(self._copy_tensor):
                 return copy.deepcopy(value, self._memo)
         # A layer keeps its hooks in dictionaries, and `deepcopy` would not rebind them.
@@ -131,7 +145,7 @@ class Copier:
         def copy_on_first_use(duplicate: Any, name: str) -> Any:
             if name in waiting:
                 return vars(duplicate).setdefault(name, self.copy(waiting[name]))
-            return kind.__getattr__(duplicate, name)
+            return getattr(kind, "__getattr__", object.__getattribute__)(duplicate, name)
 
         # transformers looks a class up by its full name.
         members = {"__getattr__": copy_on_first_use, "__module__": kind.__module__, "__qualname__": kind.__qualname__}

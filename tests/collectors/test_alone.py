@@ -32,7 +32,7 @@ from tests.toys import CLOCK, ms, one_warning, spend
 
 pytestmark = pytest.mark.usefixtures("clock")
 CPU = Device(torch.device("cpu"))
-NO_UPDATES = SimpleNamespace(optimizer_steps=lambda: 0, accumulation=lambda: 1)
+NO_UPDATES = SimpleNamespace(optimizers=list, optimizer_steps=lambda: 0, accumulation=lambda: 1)
 
 
 class Bench:

@@ -37,6 +37,8 @@ def fitted(batches=None, after_step=lambda step: None, **options):
 def torch_state():
     homes = (torch, torch.autograd, torch.nn.utils, torch.optim.Optimizer, torch.amp.GradScaler, DataLoader)
     homes += (
+        torch.no_grad,
+        torch.optim.lr_scheduler.ReduceLROnPlateau,
         torch.nn.utils.clip_grad,
         torch.optim.lr_scheduler.LRScheduler,
         torch.utils.data.dataloader._BaseDataLoaderIter,
@@ -181,6 +183,10 @@ def test_compiled_code_keeps_its_graphs_and_weights(compiled):
             called(batch).square().mean().backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             update()
+            with torch.no_grad():
+                noise = batch.sin()
+                torch._dynamo.graph_break()
+                noise.cos()
 
         step = torch.compile(step, backend=backend) if compiled == "step" else step
         with profile(called, optimizer, count_flops=compiled != "step") if profiled else torch.enable_grad() as run:
@@ -193,6 +199,15 @@ def test_compiled_code_keeps_its_graphs_and_weights(compiled):
     assert (torch.equal(profiled_weights, bare_weights), report.warnings, report.steps.count) == (True, [], 10)
     assert [report.phases[f"gradient/{name}"].calls for name in ("forward", "backward", "optimizer")] == [7, 7, 7]
     assert (report.system.module, bool(report.steps.flops_per_step)) == ("Sequential", compiled != "step")
+
+
+def test_code_that_uses_what_is_wrapped_can_be_scripted():
+    def halve(value):
+        with torch.no_grad():
+            return value / 2
+
+    with profile():
+        assert torch.jit.script(halve)(torch.ones(1, requires_grad=True)).requires_grad is False
 
 
 def test_capture_windows():

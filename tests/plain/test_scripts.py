@@ -163,6 +163,25 @@ def test_marks_by_name(home):
     assert "mine" not in home or not hasattr(sys.modules["mine.agents"].Agent.collect, "__wrapped__")
 
 
+def test_a_marked_function_of_the_script_keeps_its_identity_and_decorators():
+    script = """
+        import functools, pickle
+        from tests.toys import spend
+
+        def collate(): pass
+        kept = collate
+
+        @functools.cache
+        def load(shard):
+            spend(50)
+    """
+    loop = PLAIN.replace(
+        "    with torch.no_grad", "    load(0), load.cache_clear(), pickle.dumps(kept)\n    with torch.no_grad"
+    )
+    report = run(textwrap.dedent(script) + loop, "--mark", "collate=collate", "--mark", "load=load")
+    assert {path: phase.calls for path, phase in report.phases.items() if "load" in path} == {"other/load": 2}
+
+
 def test_marks_reach_a_trainer():
     script = "from tests.toys import Toy, loader, trainer\ntrainer(limit_val_batches=0).fit(Toy(), loader())"
     assert own_ms(run(script, "--mark", "tests.toys.Toy.loss=loss"))["gradient/forward/loss"] == 28
@@ -253,6 +272,27 @@ def test_a_script_is_the_same_to_the_bit_and_imports_torch_itself():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("target", [["./mine/../mine/job.py"], ["-m", "mine.job"]])
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [("sys.exit('why')", 1), ("raise BrokenPipeError", 1), ("lightning_prof.Report.load('absent')", 1), ("def (", 1)],
+)
+def test_a_script_sees_and_ends_as_under_python(target, ending, status):
+    script = """
+        import atexit, os, pickle, sys, lightning_prof
+        class Mine: pass
+        atexit.register(lambda: print(len(pickle.dumps(Mine))))
+        os.chdir("/")
+        print(__file__, sys.argv, sys.path, __package__, __spec__ and __spec__.name, sorted(globals()))
+    """
+    write(mine_job=textwrap.dedent(script) + ending)
+    bare, profiled = (
+        python(*command, *target, "-m", "x", status=status) for command in ([], ["-m", "lightning_prof", "run"])
+    )
+    assert (profiled.stdout, profiled.stderr.splitlines()[-1]) == (bare.stdout, bare.stderr.splitlines()[-1])
+
+
+@pytest.mark.slow
 def test_a_script_whose_first_import_is_a_mark():
     write(
         train="from lightning_prof import phase\n"
@@ -328,6 +368,11 @@ def test_a_fabric_script(devices, strategy):
                 fabric.backward(model(batch).sum())
                 optimizer.step()
                 optimizer.zero_grad()
+            fabric.save("last.ckpt", {{"model": model}})
+            collect()
+
+        def collect():
+            pass
 
         if __name__ == "__main__":
             logger = lightning.fabric.loggers.CSVLogger("logs")
@@ -335,8 +380,9 @@ def test_a_fabric_script(devices, strategy):
             lightning.Fabric(accelerator="cpu", **options).launch(work)
     """
     write(train=script)
-    python("-m", "lightning_prof", "run", "train.py")
+    python("-m", "lightning_prof", "run", "--mark", "collect=rollout", "train.py")
     report = Report.load("profile/report.json")
+    assert {rank.phases[path].calls for rank in report.ranks for path in ("rollout", "checkpoint")} == {1}
     assert ([rank.steps.count for rank in report.ranks], report.warnings) == ([24 // devices] * devices, [])
     assert (report.system.module, report.system.precision, report.steps.samples_per_step) == ("Linear", "bf16-mixed", 2)
     assert "prof/step_time_s" in next(Path("logs").rglob("metrics.csv")).read_text()

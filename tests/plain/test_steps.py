@@ -355,6 +355,86 @@ def test_with_no_loader_a_step_ends_with_its_updates(optimizers):
     assert own_ms(run.report) == plain_ms(9 * optimizers, data=0) | warmup | {"rollout": 200}
 
 
+@pytest.mark.parametrize(("keeps_iterator", "steps"), [(False, 100), (True, 68)])
+def test_a_loop_that_trains_on_one_batch_from_a_loader(keeps_iterator, steps):
+    model, optimizer = parts()
+    with profiled(model, optimizer) as run:
+        batch = next(batches := iter(loader()))
+        batches = batches if keeps_iterator else None
+        for _ in range(100):
+            train(model, optimizer, batch)
+    assert (run.report.steps.count, run.report.steps.p50_s) == (steps, ms(28))
+
+
+def test_rates_leave_out_steps_whose_batch_is_not_seen():
+    model, optimizer = parts()
+    with profiled(model, optimizer) as run:
+        for batch in itertools.islice(itertools.cycle(loader(5)), 30):
+            train(model, optimizer, batch)
+    steps = run.report.steps
+    assert (steps.count, steps.samples_per_step, steps.samples_per_s) == (30, 2, pytest.approx(2000 / STEP_MS))
+
+
+def test_a_step_that_fetches_several_batches_counts_them_all():
+    (model, optimizer), batches = parts(), endless(loader(100))
+    with profiled(model, optimizer) as run:
+        for _ in run.steps(range(5)):
+            for _ in range(4):
+                model(next(batches)).backward()
+            optimizer.step()
+    assert (own_ms(run.report), run.report.steps.samples_per_step) == (plain_ms(20, optimizer=80), 8)
+
+
+@pytest.mark.parametrize("fetch", ["kept", "new", "whole"])
+def test_validation_in_a_loop_with_no_loader(fetch):
+    (model, optimizer), held_out = parts(), loader(1 if fetch == "whole" else 50)
+    kept = iter(held_out)
+    with profiled(model, optimizer) as run:
+        for step in range(12):
+            train(model, optimizer, BATCH)
+            if step % 4 == 1 and fetch == "whole":
+                evaluate_with_no_grad_inside(model, lambda: held_out)
+            elif step % 4 == 1:
+                with torch.no_grad():
+                    model(next(kept if fetch == "kept" else iter(held_out)))
+    assert own_ms(run.report) == plain_ms(12, data=0, forward=44) | validation_ms(3) | {"other": 4}
+    assert (run.report.steps.count, run.report.steps.samples_per_s) == (12, None)
+
+
+def test_training_batches_that_are_fetched_under_no_grad():
+    @torch.no_grad()
+    def features(batches):
+        yield from batches
+
+    (model, optimizer), batches = parts(), loader()
+    with profiled(model, optimizer) as run:
+        for _ in range(3):
+            for batch in features(batches):
+                train(model, optimizer, batch)
+    assert own_ms(run.report) == plain_ms(30, data=29, forward=116) | {"validation/data": 1, "other": 4}
+    assert (run.report.steps.count, run.report.steps.samples_per_step, run.report.iterations.count) == (30, 2, 3)
+
+
+def test_accuracy_on_the_training_loader_is_no_epoch():
+    (model, optimizer), batches = parts(), loader()
+    with profiled(model, optimizer) as run:
+        for _ in range(3):
+            model.train()
+            for batch in batches:
+                train(model, optimizer, batch)
+            evaluate_with_no_grad_inside(model.eval(), lambda: batches)
+    assert (own_ms(run.report), run.report.iterations.count) == (plain_ms(30) | validation_ms(30), 3)
+
+
+def test_gradients_that_come_from_no_backward_call(over):
+    model, optimizer = parts()
+    with profiled(model, optimizer) as run:
+        for batch in over(run, loader()):
+            [model.layer.weight.grad] = torch.autograd.grad(model(batch), model.layer.weight)
+            optimizer.step()
+    assert (own_ms(run.report), run.report.steps.count) == (plain_ms(10, forward=120, backward=0), 10)
+
+
 def test_an_optimizer_that_never_updates_is_not_waited_for():
     model, optimizer = parts()
     with profiled(model, [optimizer, idle := SlowSGD(model.parameters(), lr=1)]) as run:

@@ -59,7 +59,7 @@ def test_it_follows_a_narrow_terminal_and_keeps_every_figure_and_the_path(column
     usual = rendered(report)
     monkeypatch.setenv("COLUMNS", str(columns))
     text = rendered(report)
-    assert max(map(cell_len, text.splitlines())) == min(columns, 80)
+    assert max(map(cell_len, text.splitlines())) == min(columns, 120)
     figure = r"[\d.]+(?: [µm]?s\b| [kMG]?B\b|%)"
     assert sorted(re.findall(figure, text)) == sorted(re.findall(figure, usual))
     assert f"Report    {path}" in rendered(report, saved_as=path).splitlines()

@@ -166,6 +166,44 @@ def test_a_plain_loop_uses_the_active_run_and_leaves_its_step_alone(finishes_ins
     assert run.report.warnings == []
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("logs_loss", [True, False])
+def test_our_metrics_join_lightnings_rows_and_leave_wandbs_step_alone(logs_loss):
+    class Logging(Toy):
+        def training_step(self, batch, batch_idx):
+            wandb.log({"mine": batch_idx}, step=self.global_step)
+            loss = self.loss(batch)
+            self.log_dict({"loss": loss} if logs_loss else {})
+            return loss
+
+    profile(Logging(), logger=WandbLogger(project="p", prefix="run"), log_every_n_steps=1)
+    history = read_back()[0]
+    assert [(row["_step"], row["mine"]) for row in history if "mine" in row] == [(step, step) for step in range(10)]
+    assert [row["run-prof/step_time_s"] for row in history[:10]] == [pytest.approx(0.0315)] * 10
+    assert [("run-loss" in row, row["trainer/global_step"]) for row in history[:10]] == [
+        (logs_loss, step) for step in range(10)
+    ]
+
+
+@pytest.mark.slow
+def test_no_secret_is_uploaded(monkeypatch):
+    monkeypatch.setenv("NOTE", "made-up-1234")
+    Path("secretive.py").write_text(
+        "from tests.toys import Toy, loader\n"
+        "class Job(Toy):\n"
+        "    def __init__(self, note: str, api_key: str): super().__init__()\n"
+        "    train_dataloader = val_dataloader = lambda self: loader()\n"
+    )
+    Path("job.yaml").write_text(
+        "model: {class_path: secretive.Job, init_args: {note: '${oc.env:NOTE}', api_key: made-up-5678}}\n"
+        "trainer: {max_steps: 5, accelerator: cpu}"
+    )
+    assert main(["fit", "--config", "job.yaml", "--config", str(CONFIGS / "wandb.yaml"), "--dirpath", "out"]) == 0
+    assert read_back()[2]["prof"]["experiment"]["model"]["init_args"] == {"note": "${oc.env:NOTE}", "api_key": "***"}
+    written = [path for top in ("wandb", "out") for path in Path(top).rglob("*") if path.is_file()]
+    assert [path for path in written if b"made-up" in path.read_bytes()] == []
+
+
 def test_the_tables_keep_their_public_names():
     tables = {name: value for name, value in media(Report.load(SCHEMA_1)).items() if isinstance(value, wandb.Table)}
     assert {name: table.columns for name, table in tables.items()} == {

@@ -158,7 +158,7 @@ def validation_bound(report: Report) -> Iterator[Finding]:
     evidence = f"Validation took {cost(report, seconds)}: {_each(report, 'validation', 'run')}."
     advice = "Validate less often (val_check_interval, check_val_every_n_epoch) or on less (limit_val_batches)."
     if report.system.loop == "plain":
-        advice = "Validate less often, or on fewer batches."
+        advice = "Validate less often, or on fewer batches. Every loop with no backward pass counts as validation."
     if (share := seconds_in(report.phases, "validation/data") / seconds) > 0.5:
         evidence += f" {share:.0%} of that is waiting for batches."
         loading = _loader_advice(report, "validation/data", settings.val_num_workers, settings.val_persistent_workers)

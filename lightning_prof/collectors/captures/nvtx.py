@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 
 import torch
 
+from lightning_prof._printing import say
+from lightning_prof._secrets import masked_arguments
 from lightning_prof.collectors.base import Collector
 from lightning_prof.collectors.captures.torch_profiler import ProfilerSlot, before_another_starts
 from lightning_prof.collectors.captures.window import WindowCollector
@@ -31,7 +33,7 @@ def nsys_command(on_cuda: bool, repeats: bool) -> str:
         f"--nvtx-capture={CAPTURE_RANGE}",
         f"--capture-range-end={'repeat' if repeats else 'stop'}",
     ]
-    return shlex.join(["nsys", "profile", *options, sys.executable, *sys.orig_argv[1:]])
+    return shlex.join(["nsys", "profile", *options, sys.executable, *masked_arguments(sys.orig_argv[1:])])
 
 
 @dataclass
@@ -93,7 +95,7 @@ class NvtxCollector(WindowCollector):
         self.slows_steps = under_nsys() or self.autograd_ranges  # a range that nobody records costs next to nothing
         if self.prints_command and not under_nsys():
             command = nsys_command(self.device.is_cuda, self.window.every_n_steps is not None)
-            print(f"lightning_prof: to record the NVTX window with Nsight Systems, run:\n{command}", flush=True)
+            say(f"lightning_prof: to record the NVTX window with Nsight Systems, run:\n{command}", sys.stdout)
         super().set_up()
 
     def prepare(self) -> bool:

@@ -1,6 +1,8 @@
 """Shares torch's one profiler slot. Two profilers at once can crash the process, so ours always gives way."""
 
 import gc
+import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -10,6 +12,8 @@ import torch.autograd.profiler as autograd_profiler
 from lightning_prof._patches import Patches, between
 from lightning_prof.recording.recorder import Listener
 from lightning_prof.recording.tree import Node
+
+_PLAIN_NAME = re.compile(r"[\w /.#-]*", re.ASCII)
 
 
 @dataclass
@@ -54,10 +58,20 @@ class TraceRanges(Listener):
 
     def __init__(self) -> None:
         self._open: list[torch.profiler.record_function] = []
+        self._names: dict[str, str] = {}  # by what torch is given in their place
 
     def push(self, name: str) -> None:
+        # torch writes a name into its JSON unescaped, and alters some, so an unusual one waits for `with_names`.
+        if not _PLAIN_NAME.fullmatch(name):
+            self._names[stand_in := f"lightning_prof.name.{name.encode().hex()}"] = name
+            name = stand_in
         self._open.append(torch.profiler.record_function(name))
         self._open[-1].__enter__()
+
+    def with_names(self, trace: bytes) -> bytes:
+        for stand_in, name in self._names.items():
+            trace = trace.replace(f'"{stand_in}"'.encode(), json.dumps(name).encode())
+        return trace
 
     def pop(self) -> None:
         if self._open:

@@ -89,7 +89,7 @@ class TraceCollector(WindowCollector):
         assert profiler is not None
         with tempfile.TemporaryDirectory() as scratch:  # torch writes only local files, and hides its failures
             profiler.export_chrome_trace(str(path := Path(scratch, "trace.json")))
-            content = path.read_bytes()
+            content = self._ranges.with_names(path.read_bytes())
         flops = _flops_by_operator(profiler) if self.options["with_flops"] else {}
         profiler.profiler = None  # the profiler refers to itself, so its events would wait for the garbage collector
         self.save("trace", f"{name}.pt.trace.json.gz", gzip.compress(content, 5))

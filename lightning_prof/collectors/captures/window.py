@@ -1,8 +1,8 @@
 """The stretch of a run that a capture holds. All captures share this one implementation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from lightning_prof._errors import Guard
 from lightning_prof._units import counted
@@ -14,6 +14,7 @@ from lightning_prof.report.sections import Capture
 
 _AT_SET_UP = -1
 _CAPTURES_IN_REPORT = 20
+_LONGEST_WAIT_FOR_UPDATE = 64  # steps, in a loop that does not say how many make an update
 
 
 @dataclass(frozen=True)
@@ -24,9 +25,12 @@ class Window:
     every_n_steps: int | None = None
     epoch: int | None = None
     ordinal: int = 1  # tells windows of one tool apart
+    ends_with_update: bool = False  # then `num_steps` is only the least that it holds
 
 
 class Updates(Protocol):
+    def optimizers(self) -> Sequence[Any]: ...
+
     def optimizer_steps(self) -> int: ...
 
     def accumulation(self) -> int | None:
@@ -55,7 +59,7 @@ class WindowCollector(Collector):
         self._captures: list[Capture] = []
         self._tried = False
         self._epochs: list[int] = []  # the first and the latest
-        self._optimizer_steps_before = 0
+        self._optimizer_steps_before = self._optimizer_steps = 0
 
     def prepare(self) -> bool:
         """Do the slow part of opening, outside any step. Return False to stand aside."""
@@ -97,16 +101,27 @@ class WindowCollector(Collector):
             if not capture.steps:
                 capture.first_step, capture.logger_step = span.step, span.logger_step
             capture.steps += 1
-            if self.window.epoch is None and capture.steps == self.window.num_steps:
+            before, self._optimizer_steps = self._optimizer_steps, self.updates.optimizer_steps()
+            is_full = self.window.epoch is None and capture.steps >= self.window.num_steps > 0
+            if is_full and (self._optimizer_steps > before or not self._waits_for_update(capture.steps)):
                 self.close()
+
+    def _waits_for_update(self, steps: int) -> bool:
+        is_training = self.timeline.recorder.tree.stage == "fit" and bool(self.updates.optimizers())
+        longest = self.window.num_steps + max(self.updates.accumulation() or 1, _LONGEST_WAIT_FOR_UPDATE)
+        return self.window.ends_with_update and is_training and steps < longest
 
     def epoch_ended(self) -> None:
         if self.window.epoch is not None:
             self.close()
 
+    def give_up(self) -> None:
+        self._tried = True
+        self.close(failed=True)
+
     def stop(self, error: BaseException | None) -> None:
         self.close(failed=error is not None)
-        if not self._tried and self._epochs:
+        if not self._tried and (self._epochs or error is None):
             self.warn("never opened", f"never opened: {self._why_never(error)}")
         every = self.updates.accumulation() or 1
         if every > 1 and any(capture.steps and capture.optimizer_steps == 0 for capture in self._captures):
@@ -125,7 +140,7 @@ class WindowCollector(Collector):
                 return
         self.wake_at = 0
         self.capture = Capture(self.job, epoch=self.window.epoch)
-        self._optimizer_steps_before = self.updates.optimizer_steps()
+        self._optimizer_steps_before = self._optimizer_steps = self.updates.optimizer_steps()
         if self.slows_steps:
             self.timeline.slowing_captures += 1
             self.timeline.span.captured = True
@@ -156,6 +171,8 @@ class WindowCollector(Collector):
 
     def _why_never(self, error: BaseException | None) -> str:
         ended = "" if error is None else f" before {type(error).__name__} ended it"
+        if not self.timeline.steps_done and error is None:
+            return "the run took no step. If it resumed one that had finished, raise max_epochs or max_steps."
         if (epoch := self.window.epoch) is None:
             had = counted(self.timeline.steps_done, "step")
             return f"start_step={self.window.start_step}, but the run had {had}{ended}. Lower start_step."

@@ -1,6 +1,6 @@
 """Follows memory through a run, and says what the peak, a leak or running out is made of."""
 
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -97,7 +97,7 @@ class MemoryBreakdown(Collector):
         self.sampler.read()
 
     def outside_peak(self) -> AbstractContextManager[None]:
-        return self.sampler.outside_peak()
+        return nullcontext() if self.failed else self.sampler.outside_peak()
 
     def in_background(self) -> None:
         self.sampler.read_workers()

@@ -55,7 +55,7 @@ class MaxBatchSearch(Collector):
     def first_batch(self, batch: Any) -> None:
         self._axis = find_sample_axis(batch, full_batch_size(self.loaders()))
         self._size = size = self._axis.count_samples(batch)
-        if not size:
+        if not size or self.breakdown.failed:
             return
         other_size = size + 1 if size <= 2 else max(size // 2, 2)  # batch norm refuses a single sample
         own = self._run(batch, size)
@@ -111,7 +111,7 @@ class MaxBatchSearch(Collector):
         if self._inference is not None:
             memory.inference_peak_bytes = weights + self._inference
         if not self._peaks:
-            reason = self.replay.why_not() or "no batch of tensors could be run again"
+            reason = self.replay.why_not() or self.why_skipped or "no batch of tensors could be run again"
             report.unmeasured["memory.max_batch_size"] = reason
             return
         accumulating = (report.settings.accumulate_grad_batches or 1) > 1

@@ -136,7 +136,7 @@ class PhasePeaks(Collector, Listener):
 
     def _open(self) -> None:
         self._deadline = self.timeline.recorder.last + _LONGEST_STRETCH_S
-        if self._meter is not None:
+        if self._meter is not None or self.breakdown.failed:
             return
         if self.breakdown.sampler.cuda is not None:
             self._meter = _DeviceMeter(self.breakdown.sampler)
@@ -170,6 +170,10 @@ class PhasePeaks(Collector, Listener):
                 peaks[path] = max(peaks.get(path, 0), peak)
                 path = parent_of(path)
         self._peaks = peaks
+
+    def give_up(self) -> None:
+        self.timeline.recorder.unlisten(self)
+        self._finish_stretch()
 
     def stop(self, error: BaseException | None) -> None:
         self._finish_stretch()

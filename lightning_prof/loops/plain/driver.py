@@ -16,7 +16,7 @@ from lightning_prof._patches import Patches, between
 from lightning_prof._report import Report
 from lightning_prof.engine.options import Options
 from lightning_prof.engine.run import Position, Run
-from lightning_prof.loops.plain.loop import PlainLoop, WandbWriter
+from lightning_prof.loops.plain.loop import PlainLoop
 from lightning_prof.loops.plain.signals import calling_on_sigterm
 from lightning_prof.loops.plain.sources import LoaderFacts, Source
 from lightning_prof.loops.plain.steps import NO_BATCH, StepTracker
@@ -37,7 +37,7 @@ class PlainDriver:
         run.began = run.began if began is None else began
         self.report: Report | None = None
         self._loop, self._requested = loop, requested
-        self._tracker = StepTracker(run.timeline, self._step_done)
+        self._tracker = StepTracker(run.timeline, self._step_done, loop.is_evaluating)
         loop.follow(self._tracker, lambda: run.timeline.steps_done)
         self._sources: dict[int, tuple[Source, weakref.ref[Any]]] = {}  # by the id of a DataLoader's iterator
         self._fetching: list[Source] = []  # a loader may draw on other loaders
@@ -54,7 +54,7 @@ class PlainDriver:
         run.start()
         self._undo.enter_context(following(run.timeline.recorder, self))
         self._undo.enter_context(calling_on_sigterm(self.finish))
-        self.on_event("wrap_loggers")
+        self.on_event("wrap_writers")
         if began is not None:  # it has no `iterations`, and its first rollout belongs to its first epoch
             self._tracker.turn_epoch(None)
 
@@ -80,6 +80,7 @@ class PlainDriver:
         if self.run.output.saved_as is not None:
             self.finish(None)
             return
+        self.run.guard.is_silent = True
         self._undo.close()
         self.run.stop(None)
 
@@ -181,7 +182,9 @@ class PlainDriver:
         self._updates.append(not self._updates and self.takes_marks())
         if self._updates[-1]:
             self._updates_by_hand = False
-            self._tracker.update_begins()
+            self._tracker.update_begins(has_closure=any(map(callable, arguments[2:])))
+            if self._tracker.has_trained:
+                self.run.claim_folder()
 
     def _update_ended(self, arguments: tuple[Any, ...], result: Any, error: BaseException | None) -> None:
         if self._updates and self._updates.pop():
@@ -189,16 +192,22 @@ class PlainDriver:
                 self._loop.note_optimizer(arguments[1])
             self._tracker.update_ended(arguments[1], error)
 
+    def _gradients_on(self) -> None:
+        if not self._fetching:
+            self._tracker.end_validation()
+
     def _step_done(self, steps: int) -> None:
         self._updates.clear()  # an update that raised has no end
         if steps % self._loop.log_every_n_steps == 0:
             self._wrap_wandb_runs()
             self.run.metrics.write_after_step()
 
-    def _wrap_loggers(self) -> None:
-        for logger in (one for one in self._loop.loggers() if not isinstance(one, WandbWriter)):
+    def _wrap_writers(self) -> None:
+        for logger in self._loop.given_loggers:
             for name in ("log_metrics", "save"):
                 self._patches.wrap(logger, name, automatic_phase(f"logging/{type(logger).__name__}"))
+        for fabric in self._loop.fabrics:
+            self._patches.wrap(fabric, "save", automatic_phase("checkpoint"))
         self._wrap_wandb_runs()
 
     def _wrap_wandb_runs(self) -> None:
@@ -218,8 +227,11 @@ class PlainDriver:
         """`line` is where `steps` was called, which tells the training loop from a validation loop."""
         earlier = self._training_lines.get(line)
         is_first = not self._tracker.has_trained
-        is_evaluating = bool(self._loop.modules()) and not any(module.training for module in self._loop.modules())
-        trains = torch.is_grad_enabled() and not is_evaluating and (is_first or bool(earlier and earlier.trains))
+        trains = (
+            torch.is_grad_enabled()
+            and not self._loop.is_evaluating()
+            and (is_first or bool(earlier and earlier.trains))
+        )
         source = Source(is_explicit=True, trains=trains)
         if earlier is None or not earlier.trains:
             self._training_lines[line] = source

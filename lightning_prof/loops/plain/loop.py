@@ -4,7 +4,6 @@ import os
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch.distributed as distributed
@@ -25,20 +24,11 @@ from lightning_prof.loops.plain.model import (
 )
 from lightning_prof.loops.plain.replay import PlainReplay
 from lightning_prof.loops.plain.steps import StepTracker
+from lightning_prof.loops.wandb_rows import WandbRows, wandb_runs_of, with_wandb_rows
 from lightning_prof.report.schema import Stage
 from lightning_prof.report.sections import Settings, System
 
 _FABRIC_MODULES = ("lightning.fabric.fabric", "lightning_fabric.fabric")
-
-
-@dataclass
-class WandbWriter:
-    """Adds to the row that the script writes next, so that W&B's own step does not move."""
-
-    run: Any
-
-    def log_metrics(self, metrics: dict[str, Any], step: int | None) -> None:
-        self.run.log(metrics, commit=False)
 
 
 def _ranks() -> Ranks:
@@ -71,7 +61,8 @@ class PlainLoop:
         self.replay: Replay = PlainReplay(self._models_as_called, lambda: not self.tracker.is_outside_steps())
         self._optimizers = weakref.WeakValueDictionary({id(optimizer): optimizer for optimizer in optimizers})
         self._models = list(map(weakref.ref, models or find_trained_modules(self.optimizers())))
-        self._loggers = list(_fabric_loggers() if loggers is None else loggers)
+        self.fabrics = _live_fabrics()
+        self.given_loggers = [one for fabric in self.fabrics for one in fabric.loggers] if loggers is None else loggers
         self._precision: str | None = None
         self._home: tuple[str, ...] = ()
         self._steps_done: Callable[[], int] = lambda: 0
@@ -104,6 +95,9 @@ class PlainLoop:
     def optimizers(self) -> Sequence[Any]:
         return list(self._optimizers.values())
 
+    def is_evaluating(self) -> bool:
+        return bool(self._models) and not any(module.training for module in self.modules())
+
     def helpers(self) -> Sequence[object]:
         return []
 
@@ -131,18 +125,14 @@ class PlainLoop:
         if self.ranks.rank != 0:
             return []
         run = getattr(sys.modules.get("wandb"), "run", None)
-        is_served = run is None or any(is_a(logger, "WandbLogger") for logger in self._loggers)
-        return self._loggers if is_served else [*self._loggers, WandbWriter(run)]
+        loggers = with_wandb_rows(self.given_loggers)
+        return loggers if run is None or wandb_runs_of(loggers) else [*loggers, WandbRows(run)]
 
     def logger_step(self) -> int | None:
         return self._steps_done()
 
     def wandb_runs(self) -> Sequence[tuple[Any, Any]]:
-        # A WandbLogger's `experiment` would start a run where there is none.
-        runs = (
-            (one, one.run if isinstance(one, WandbWriter) else vars(one).get("_experiment")) for one in self.loggers()
-        )
-        return [(one, run) for one, run in runs if run and (isinstance(one, WandbWriter) or is_a(one, "WandbLogger"))]
+        return wandb_runs_of(self.loggers())
 
     def folder(self, dirpath: str | None, guard: Guard) -> str:
         return dirpath or "profile"
@@ -164,6 +154,6 @@ class PlainLoop:
         settings.log_every_n_steps = self.log_every_n_steps if self.loggers() else settings.log_every_n_steps
 
 
-def _fabric_loggers() -> list[Any]:
+def _live_fabrics() -> list[Any]:
     kinds = [sys.modules[name].Fabric for name in _FABRIC_MODULES if name in sys.modules]
-    return [logger for kind in kinds for fabric in live_objects(kind) for logger in fabric.loggers]
+    return [fabric for kind in kinds for fabric in live_objects(kind)]

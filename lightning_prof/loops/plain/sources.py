@@ -43,5 +43,9 @@ class Source:
     trains: bool = False
     has_ended: bool = False
     batches: int = 0
+    # A loop may fetch its training batches under `no_grad`, as a linear probe does. That shows once it has done so
+    # in two steps running.
+    fetched_without_gradients_at: int | None = None
+    trains_without_gradients: bool = False
     # The sizes of batches that no backward pass has used yet. Accelerate and transformers fetch ahead.
     ahead: deque[Span] = field(default_factory=lambda: deque(maxlen=_MOST_BATCHES_AHEAD))

@@ -27,6 +27,7 @@ _FETCHES = {
     for top in ("gradient", "validation")
     for starts in (False, True)
 }
+_MOST_UPDATES_A_BATCH = 32  # past this, the loop has left its loader and goes on without one
 _NOT_STEPS = outside_steps("fit")
 NO_BATCH = object()
 
@@ -36,11 +37,13 @@ class _Step:
     """What the open step has seen so far."""
 
     began: Bookmark | None = None  # None where the step is sure to be one
-    lead: Source | None = None  # the source of its first batch, which alone is counted
+    lead: Source | None = None  # the source of its first batch
+    counted: Source | None = None  # the lead or, where its item has no samples, the loader that the step draws on
     sources: dict[Source, tuple[Bookmark | None, int]] = field(default_factory=dict)  # with their batches until then
-    uncounted: Any = NO_BATCH  # the lead's latest batch, while it may yet be validation's
+    uncounted: Any = NO_BATCH  # the latest batch, while it may yet be validation's
     backwards: int = 0
     after_backward: Bookmark | None = None
+    updates: int = 0
     updated: set[int] = field(default_factory=set)
 
     @property
@@ -49,7 +52,9 @@ class _Step:
 
 
 class StepTracker:
-    def __init__(self, timeline: Timeline, step_done: Callable[[int], None]) -> None:
+    def __init__(self, timeline: Timeline, step_done: Callable[[int], None], is_evaluating: Callable[[], bool]) -> None:
+        self._is_evaluating = is_evaluating
+        self._has_seen_backward = False
         self.updates = 0
         self.steps_with_update = 0
         self.has_trained = False
@@ -74,9 +79,11 @@ class StepTracker:
 
     def fetch_begins(self, source: Source, starts: bool) -> None:
         """Before `next`, or with `starts` before `iter`."""
+        if not torch.is_grad_enabled() and not source.trains:
+            self._notice_training_without_gradients(source)
         wants_gradients = torch.is_grad_enabled() or source.trains
         if wants_gradients and source is not self._validating:
-            self._end_validation()
+            self.end_validation()
         if not wants_gradients and not self.is_outside_steps():
             self._validating = source
             self._recorder.enter(_VALIDATION)
@@ -91,13 +98,20 @@ class StepTracker:
         if self._open_fetch is not None:
             self._recorder.enter(self._open_fetch)
 
+    def _notice_training_without_gradients(self, source: Source) -> None:
+        step, earlier = self._timeline.steps_done, self._epoch_source
+        is_in_each_step = not self._has_loader and source.fetched_without_gradients_at == step - 1
+        was_so = earlier is not None and earlier.trains_without_gradients and self._is_training_loader(source)
+        source.trains = source.trains_without_gradients = is_in_each_step or was_so
+        source.fetched_without_gradients_at = step
+
     def _place_fetch(self, source: Source, starts: bool) -> None:
         """End the open step and begin the next, unless this fetch is part of it."""
         lead = self._step.lead
         if lead is not None and lead is not source and self._batches_in_step(lead) > 1:
             self._file_as_validation(lead)  # the script has left it with `break`, and kept the iterator
         step = self._step
-        is_next_epoch = starts and (source.trains or self._is_training_loader(source))
+        is_next_epoch = starts and (source.trains or (self._is_training_loader(source) and not self._is_evaluating()))
         if step.is_explicit:
             is_over = source is step.lead
         elif step.lead is None:
@@ -138,12 +152,15 @@ class StepTracker:
     def _take_batch(self, source: Source, batch: Any) -> None:
         step, span = self._step, self._timeline.span
         step.lead = step.lead or source
-        if step.is_explicit:
-            if not span.samples and not step.backwards:  # an item such as a step's number has no samples of its own
-                self._count(source, batch, span)
-        elif source is step.lead and (source.trains or self._is_training_loader(source)):
+        if step.is_explicit and source is step.lead:
+            self._count(source, batch, span)
+            step.counted = source if span.samples else None  # a step's number, for one, has no samples
+            return
+        if step.counted is None and (source is step.lead or step.is_explicit) and (source.trains or not step.backwards):
+            step.counted = source
+        if source is step.counted and (source.trains or self._is_training_loader(source)):
             source.ahead.append(self._count(source, batch, Span()))
-        elif source is step.lead:
+        elif source is step.counted:
             step.uncounted = batch
 
     def _count(self, source: Source, batch: Any, span: Span) -> Span:
@@ -160,15 +177,16 @@ class StepTracker:
         step = self._step
         if source is self._epoch_source and is_exhausted and not self._has_iterations:
             self._timeline.span.completes_epoch = True
+        # One batch from an iterator that is dropped at once is `next(iter(loader))`, and has yet to be used.
         if source is self._validating:
-            self._end_validation()
+            if is_exhausted or source.batches > 1:
+                self.end_validation()
         elif not source.trains:
-            # One batch from an iterator that is dropped at once is `next(iter(loader))`, and may yet train.
             if self._batches_in_step(source) > (not is_exhausted):
                 self._file_as_validation(source)
         elif source in step.sources and step.lead in (None, source):
             if is_exhausted and source.ahead and not step.backwards:
-                step.lead = source
+                step.lead = step.counted = source
                 self._enter_forward()  # a batch that was fetched ahead is still to come
             else:
                 # An item that `break` or an error cut off before its backward pass is not a step.
@@ -183,7 +201,7 @@ class StepTracker:
 
     # Validation
 
-    def _end_validation(self) -> None:
+    def end_validation(self) -> None:
         if self._validating is not None:
             self._validating = None
             self._recorder.leave(_VALIDATION_FORWARD)
@@ -197,10 +215,15 @@ class StepTracker:
         del step.sources[source]
         self._leave_forward()
         began.refile("gradient", "validation")
+        began.refile("rollout", "validation/rollout")
         self._recorder.tree.by_path["validation"].calls += 1
         self.validation_loader = source.loader
+        if step.counted is source:
+            step.counted, step.uncounted = None, NO_BATCH
         if step.lead is source:
             self.end_step()
+            if not self._has_loader:
+                self.next_step()
         elif not step.backwards:
             self._enter_forward()
             self._recorder.current.calls -= 1  # the step's own forward goes on
@@ -209,36 +232,34 @@ class StepTracker:
 
     def backward_begins(self) -> bool:
         """Return whether it belongs to a step, and so `backward_ended` must follow."""
-        if (source := self._validating) is not None:
-            self._end_validation()
-            source.trains = source.batches == 1 and not source.has_ended  # only its fetch was under `no_grad`
+        self.end_validation()
         if self.is_outside_steps():
             return False
-        if not self._timeline.in_step:
-            self._begin_step(is_sure=True)
-        step, span = self._step, self._timeline.span
-        if step.after_backward is not None:
-            step.after_backward.refile("other", "gradient/forward")
-        for source in step.sources:
-            source.trains = True
-        if (lead := step.lead) is not None and not step.backwards:
-            self._confirm(lead)
-        if lead is not None and lead.ahead:
-            size = lead.ahead.popleft()
-            span.samples, span.tokens = span.samples + size.samples, span.tokens + size.tokens
-        step.backwards += 1
-        self.has_trained = True
+        self._has_seen_backward = True
+        if self._timeline.in_step and self._step.after_backward is not None:
+            self._step.after_backward.refile("other", "gradient/forward")
+        self._note_training()
         self._recorder.enter(_BACKWARD)
         return True
 
-    def _confirm(self, lead: Source) -> None:
-        """The step's first backward pass shows that its batches are for training."""
-        batch, self._step.uncounted = self._step.uncounted, NO_BATCH
-        if batch is not NO_BATCH:
-            size = self._count(lead, batch, Span())
-            lead.ahead.extend(replace(size) for _ in range(self._batches_in_step(lead)))
-        if self._epoch_source is None or (self._epoch_source.has_ended and self._epoch_source is not lead):
-            self.turn_epoch(lead)
+    def _note_training(self) -> None:
+        """The open step is shown to be one, and uses up a batch."""
+        if not self._timeline.in_step:
+            self._begin_step(is_sure=True)
+        step, span = self._step, self._timeline.span
+        for source in step.sources:
+            source.trains = True
+        if (counted := step.counted) is not None:
+            if step.uncounted is not NO_BATCH:
+                size = self._count(counted, step.uncounted, Span())
+                counted.ahead.extend(replace(size) for _ in range(self._batches_in_step(counted)))
+            size, step.uncounted = counted.ahead.popleft() if counted.ahead else Span(), NO_BATCH
+            span.samples, span.tokens = span.samples + size.samples, span.tokens + size.tokens
+        earlier = self._epoch_source
+        if step.lead is not None and (earlier is None or (earlier.has_ended and earlier is not step.lead)):
+            self.turn_epoch(step.lead)
+        step.backwards += 1
+        self.has_trained = True
 
     def backward_ended(self, error: BaseException | None) -> None:
         self._recorder.leave(_BACKWARD, None, error)
@@ -246,16 +267,20 @@ class StepTracker:
             self._leave_forward()
             self._step.after_backward = Bookmark(self._recorder)
 
-    def update_begins(self) -> None:
+    def update_begins(self, has_closure: bool) -> None:
+        if not self._has_seen_backward and not has_closure and not self._step.backwards:
+            self._note_training()  # its gradients came from `autograd.grad`, or from inside a compiled graph
+            self._leave_forward()
         self._recorder.enter(_OPTIMIZER)
 
     def update_ended(self, optimizer: object, error: BaseException | None) -> None:
         self._recorder.leave(_OPTIMIZER, None, error)
         step = self._step
         self.updates += 1
+        step.updates += 1
         is_repeated = id(optimizer) in step.updated
         step.updated.add(id(optimizer))
-        if error is None and step.lead is None and step.backwards:
+        if error is None and step.backwards and self._lacks_loader():
             if is_repeated:
                 self.awaited_optimizers &= step.updated  # the others update less often, or never
             if self.awaited_optimizers <= step.updated:
@@ -265,10 +290,17 @@ class StepTracker:
 
     def next_step(self) -> None:
         """In a loop with no loader, the next step begins where this one ends."""
-        if self._step.lead is None:
+        if self._lacks_loader():
             self.end_step()
             self._begin_step(is_sure=False)
             self._enter_forward()
+
+    def _lacks_loader(self) -> bool:
+        """Whether no fetch will come to end the open step."""
+        step = self._step
+        return step.lead is None or (
+            not step.is_explicit and (step.lead.has_ended or step.updates > _MOST_UPDATES_A_BATCH)
+        )
 
     def _begin_step(self, is_sure: bool) -> None:
         if not self._epochs:
@@ -290,7 +322,7 @@ class StepTracker:
             self._has_loader = step.lead is not None
             self.steps_with_update += bool(step.updated)
             self._recorder.tree.by_path["gradient"].calls += 1
-            timeline.span.open_ended = open_ended
+            timeline.span.open_ended, timeline.span.is_unseen = open_ended, step.lead is None
             timeline.batch_done(None, timeline.steps_done)
             self._step_done(timeline.steps_done)
         elif step.began is not None:
@@ -310,7 +342,8 @@ class StepTracker:
     def turn_epoch(self, source: Source | None) -> None:
         """Without `iterations`, an epoch is a pass over the training loader."""
         earlier, self._epoch_source = self._epoch_source, source
-        is_same_epoch = self._epochs and (earlier is None or (earlier.batches <= 1 and not earlier.is_explicit))
+        was_no_epoch = earlier is None or not earlier.trains or (earlier.batches <= 1 and not earlier.is_explicit)
+        is_same_epoch = self._epochs and was_no_epoch
         if not self._has_iterations and not is_same_epoch:
             self._timeline.turn_epoch(self._epochs)
             self._epochs += 1
@@ -330,7 +363,7 @@ class StepTracker:
 
     def settle(self) -> None:
         """End whatever the loop has left open."""
-        self._end_validation()
+        self.end_validation()
         if (lead := self._step.lead) is not None and self._batches_in_step(lead) > 1:
             self._file_as_validation(lead)
         self.end_step(open_ended=True, is_cut_off=self.has_trained)

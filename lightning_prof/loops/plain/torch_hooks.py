@@ -11,7 +11,9 @@ from functools import partial
 from typing import Any, Protocol
 
 import torch
+from torch._compile import _disable_dynamo as _outside_dynamo  # unlike the public one, it imports Dynamo late
 from torch.compiler import is_dynamo_compiling
+from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
@@ -20,10 +22,10 @@ from lightning_prof.recording.marks import automatic_phase, this_thread
 from lightning_prof.recording.recorder import Recorder
 
 _CLOSURE = automatic_phase("gradient/forward")
+_GRAD_MODES: list[type] = [torch.no_grad, torch.inference_mode, torch.set_grad_enabled]
 _CLIPPING = ("clip_grad_norm_", "clip_grad_value_", "get_total_norm", "clip_grads_with_norm_")
 _MARKED: list[tuple[Any, str, str]] = [
     (torch.optim.Optimizer, "zero_grad", "gradient/zero_grad"),
-    (torch.optim.lr_scheduler.LRScheduler, "step", "gradient/scheduler"),
     *((torch.nn.utils, name, "gradient/clip") for name in _CLIPPING),
     # These are the parts of `clip_grad_norm_`, for a script that imported it by name before the run.
     *((torch.nn.utils.clip_grad, name, "gradient/clip") for name in ("_get_total_norm", "_clip_grads_with_norm_")),
@@ -60,7 +62,7 @@ def following(recorder: Recorder, follower: Follower) -> Iterator[None]:
 
 
 # Dynamo breaks its graph at each of the wrapped calls anyway, so this adds no break.
-@torch._disable_dynamo  # type: ignore[attr-defined, untyped-decorator, unused-ignore]
+@_outside_dynamo
 def _notify(event: str, *args: Any) -> None:
     if (follower := _followers.get(this_thread.recorder)) is not None:
         follower.on_event(event, *args)
@@ -82,6 +84,17 @@ def _reported(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         return result
 
     return wrapped
+
+
+def _reporting_gradients_on(leave: Callable[..., None]) -> Callable[..., None]:
+    """Validation ends where gradients are on again."""
+
+    def wrapped(*args: Any) -> None:
+        leave(*args)
+        if torch.is_grad_enabled():
+            _notify("gradients_on")
+
+    return _outside_dynamo(wrapped)
 
 
 def _takes_marks() -> bool:
@@ -109,9 +122,9 @@ def _as_checkpoint(save: Callable[..., Any]) -> Callable[..., Any]:
     return wrapped
 
 
-@torch._disable_dynamo  # type: ignore[attr-defined, untyped-decorator, unused-ignore]
+@_outside_dynamo
 def _before_update(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    _notify("update_begins", (None, optimizer))
+    _notify("update_begins", (None, optimizer, *args[1:], *kwargs.values()))
     if not _takes_marks():
         return None
     # A closure, as for LBFGS, runs forward and backward inside the update.
@@ -135,5 +148,10 @@ def _install() -> None:
     patches.wrap_definition(torch, "save", _as_checkpoint)
     for home, name, path in _MARKED:
         patches.wrap_definition(home, name, partial(_marked, path))
+    for context in _GRAD_MODES:
+        patches.wrap_definition(context, "__exit__", _reporting_gradients_on)
+    for scheduler in [LRScheduler, *LRScheduler.__subclasses__()]:
+        if "step" in vars(scheduler):
+            patches.wrap_definition(scheduler, "step", partial(_marked, "gradient/scheduler"))
     _installed.enter_context(register_optimizer_step_pre_hook(_before_update))
     _installed.enter_context(register_optimizer_step_post_hook(_after_update))

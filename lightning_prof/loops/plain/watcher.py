@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from lightning_prof._errors import Guard, SilentGuard
+from lightning_prof._errors import Guard
 from lightning_prof.engine import run as engine
 from lightning_prof.engine.options import LOG_EVERY_N_STEPS, Options
 from lightning_prof.loops.plain.driver import PlainDriver
@@ -25,7 +25,7 @@ class Watcher(Recorder):
     """
 
     def __init__(self, requested: Sequence[Options], began: float, apply_marks: Callable[[], None]) -> None:
-        super().__init__(engine.clock, SilentGuard())
+        super().__init__(engine.clock, Guard(is_silent=True))
         self.driver: PlainDriver | None = None
         self._requested, self._began, self._apply_marks = requested, began, apply_marks
         self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -49,7 +49,7 @@ class Watcher(Recorder):
             self._optimizers[id(args[0][0])] = args[0][0]
             self._faults.call("--mark", self._apply_marks)
         fetches = bool(self._optimizers) and event in ("iter_begins", "fetch_begins")
-        if (fetches or event == "backward_begins") and (driver := self._start()) is not None:
+        if (fetches or event in ("backward_begins", "update_begins")) and (driver := self._start()) is not None:
             driver.on_event(event, *args)
 
     def _start(self) -> PlainDriver | None:
@@ -63,7 +63,7 @@ class Watcher(Recorder):
         self.driver = PlainDriver(loop, self._requested, self._began)
 
     def close(self, error: BaseException | None, keep: bool) -> bool:
-        """Finish the run, or without `keep` drop it. Return whether it left a report."""
+        """Finish the run, or without `keep` drop it. Return whether it took a step."""
         with self._undo:
             if self.driver is not None and keep:
                 self.driver.finish(error)
@@ -71,4 +71,4 @@ class Watcher(Recorder):
                 self.driver.discard()
         if this_thread.recorder is self:
             this_thread.recorder = self._outer
-        return self.driver is not None and self.driver.report is not None
+        return self.driver is not None and self.driver.run.timeline.steps_done > 0

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, cast
 
 from lightning_prof._origins import is_a
-from lightning_prof._patches import Patches
+from lightning_prof._patches import Patches, between
 from lightning_prof._phases import STAGE_PHASE
 from lightning_prof._report import Report
 from lightning_prof.engine.options import Options
@@ -26,6 +26,7 @@ _FETCHES = {
     "predict_next": "predict",
 }
 _BARE_ACTIONS = {"run_training_batch": "gradient", "optimizer_step": "gradient/optimizer"}
+_SET_UP_HOOKS = ("setup", "configure_model", "on_fit_start")
 _UNTIMED = nullcontext()
 
 
@@ -46,6 +47,21 @@ def _preceded(context: Context, first: Callable[[], object]) -> Context:
     return cast(Context, _Calls(first if context is _UNTIMED else on_enter, context.__exit__))
 
 
+def _steps_of_a_call(trainer: Any) -> list[tuple[object, str]]:
+    """The methods that follow the callbacks' `setup`, apart from hooks."""
+    restoring = ("_restore_modules_and_callbacks", "restore_training_state")
+    return [
+        (trainer.strategy, "setup"),
+        *((trainer._checkpoint_connector, name) for name in restoring),
+        (trainer, "_run_stage"),
+    ]
+
+
+def only_tunes(trainer: Any) -> bool:
+    """`Tuner` calls `fit` with a finder that ends it before training. That must not replace the last report."""
+    return any(getattr(callback, "_early_exit", False) for callback in trainer.callbacks)
+
+
 class TrainerDriver:
     """One `fit`, `validate`, `test` or `predict` call."""
 
@@ -62,16 +78,22 @@ class TrainerDriver:
         self._timeline = self.run.timeline
         kind = ActionProfiler if type(trainer.profiler).__name__ == "PassThroughProfiler" else DelegatingProfiler
         self._profiler = trainer.profiler = kind(self, trainer.profiler, self._classify)
+        # Lightning's `on_exception` never fires in a child process, nor after another callback's has raised.
+        for owner, name in _steps_of_a_call(trainer):
+            self._patches.wrap(owner, name, self._ending_on_error)
+        self.run.claim_folder()
         self.run.set_up()
+        self.run.save_running()
 
     # The run's life
 
     def _start(self) -> None:
         run, timeline = self.run, self._timeline
-        run.claim_folder()
         self._steps_fetch = steps_fetch_their_own_batches(self._trainer)
         job = "timing loggers, loaders and epochs"
         run.guard.call(job, wrap_trainer, self._trainer, self._stage, timeline, self._patches)
+        if self._stage == "fit" and any(is_a(logger, "WandbLogger") for logger in self._trainer.loggers):
+            self._patches.wrap(self._trainer._logger_connector, "update_train_step_metrics", between(self._join_row))
         run.start()
         if self._stage != "fit":
             timeline.recorder.enter(automatic_phase(STAGE_PHASE[self._stage]))
@@ -84,6 +106,24 @@ class TrainerDriver:
             report, launcher = Report(**vars(self.run.report)), self._trainer.strategy.launcher
             for callback in self._callbacks:
                 callback._receive(report, is_a(launcher, "_MultiProcessingLauncher") and self._trainer.local_rank == 0)
+
+    def fail(self, error: BaseException) -> None:
+        self.finish(error)
+        self.close()
+
+    def _ending_on_error(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return function(*args, **kwargs)
+            except BaseException as error:
+                self.fail(error)
+                raise
+
+        return wrapped
+
+    def _end_on_error(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
+            self.fail(error)
 
     def abandon(self) -> None:
         """End a run whose Trainer has gone on to another stage."""
@@ -108,6 +148,8 @@ class TrainerDriver:
             return _preceded(_UNTIMED, self.close)
         if hook == f"{_HOOK_PREFIX[self._stage]}_start" and self._is_our_loop() and not self.run.has_started:
             self._start()
+        if hook in _SET_UP_HOOKS and not self.run.has_started:
+            return cast(Context, _Calls(_UNTIMED.__enter__, self._end_on_error))
         if not self._timeline.recording or action_name == "save_checkpoint":
             return _UNTIMED
         if action_name == "run_training_epoch":
@@ -156,6 +198,11 @@ class TrainerDriver:
         # As Lightning decides whether to write to the loggers.
         if every and ((step + 1) % every == 0 or trainer.should_stop) and not self._is_accumulating():
             self.run.metrics.write_after_step()
+
+    def _join_row(self) -> None:
+        """End the step just before Lightning writes its row, so that W&B gets our metrics in that row."""
+        if self.run.metrics.is_due:
+            self._timeline.end_step()
 
     def evaluation_batch_done(self, batch: Any) -> None:
         if self._stage != "fit" and self._timeline.recording:

@@ -14,6 +14,7 @@ from lightning_prof.engine.loop import Ranks
 from lightning_prof.engine.options import Options
 from lightning_prof.loops.trainer.hooks import overrides
 from lightning_prof.loops.trainer.replay import TrainerReplay
+from lightning_prof.loops.wandb_rows import wandb_runs_of, with_wandb_rows
 from lightning_prof.report.schema import Stage
 from lightning_prof.report.sections import Settings, System
 
@@ -68,20 +69,19 @@ class TrainerLoop:
         return _loaders_of(self._loop.epoch_loop.val_loop) if self.stage == "fit" else []
 
     def loggers(self) -> Sequence[Any]:
-        return list(self._trainer.loggers) if self.ranks.rank == 0 else []
+        return with_wandb_rows(self._trainer.loggers) if self.ranks.rank == 0 else []
 
     def logger_step(self) -> int | None:
         return int(self._loop.epoch_loop._batches_that_stepped) if self.stage == "fit" else None
 
     def wandb_runs(self) -> Sequence[tuple[Any, Any]]:
-        # `logger.experiment` would start a run where there is none.
-        return [(one, one._experiment) for one in self.loggers() if is_a(one, "WandbLogger") and one._experiment]
+        return wandb_runs_of(self.loggers())
 
     def folder(self, dirpath: str | None, guard: Guard) -> str:
         """By default `profile`, beside ModelCheckpoint's default `checkpoints`."""
         choices = [dirpath or os.path.join(self._trainer.default_root_dir, "profile")]
-        if dirpath is None and self.loggers():
-            guard.call("finding the logger's folder", lambda: choices.append(self._folder_of(self.loggers()[0])))
+        if dirpath is None and self.ranks.rank == 0 and self._trainer.loggers:
+            guard.call("finding the logger's folder", lambda: choices.append(self._folder_of(self._trainer.loggers[0])))
         return str(self._trainer.strategy.broadcast(choices[-1]))  # only rank 0's logger knows the run's version
 
     def _folder_of(self, logger: Any) -> str:

@@ -13,7 +13,7 @@ from lightning_prof._origins import is_a
 from lightning_prof._patches import Patches
 from lightning_prof.loops.trainer.hooks import overrides, steps_fetch_their_own_batches
 from lightning_prof.tensors.copies import copy_batch
-from lightning_prof.tensors.dry_run import dry_run
+from lightning_prof.tensors.dry_run import DryRun, dry_run
 
 _STEP_METHOD = {"fit": "training_step", "validate": "validation_step", "test": "test_step", "predict": "predict_step"}
 _SHARDING_STRATEGIES = ("FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy", "XLAStrategy")
@@ -36,13 +36,21 @@ class _IdleOptimizer(torch.optim.Optimizer):
 
 
 class _TrainerView:
-    """Reads from the Trainer, and keeps what is set on it to itself."""
+    """Reads from the Trainer, and keeps what is set on it to itself. What a step can change through it is a copy."""
+
+    save_checkpoint = staticmethod(_nothing)
+    _dry: DryRun
 
     def __init__(self, trainer: Any) -> None:
         self._real = trainer
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._real, name)
+        value = getattr(self._real, name)
+        if name in ("datamodule", "train_dataloader"):
+            return self._dry.copy_lazily(value)
+        if name == "callbacks":
+            return [self._dry.copy_lazily(callback) for callback in value]
+        return self._dry.copy(value) if name in ("lr_scheduler_configs", "callback_metrics") else value
 
 
 class _Pass:
@@ -123,7 +131,7 @@ class TrainerReplay:
                 substitute.param_groups = [
                     {**group, "params": dry.copy(group["params"])} for group in real.param_groups
                 ]
-            view.lightning_module = dry.module
+            view._dry, view.lightning_module, view.model = dry, dry.module, dry.module
             view.logger = DummyLogger() if trainer.loggers else None
             view.loggers = [view.logger] if trainer.loggers else []
             vars(dry.module).update(

@@ -1,12 +1,13 @@
 """The report as about one screen of text."""
 
+import os
 from collections import Counter
 
 from rich.text import Text
 
 from lightning_prof._units import counted, printable
 from lightning_prof.render import wording
-from lightning_prof.render.console.screen import Screen
+from lightning_prof.render.console.screen import WIDTH, Screen
 from lightning_prof.render.memory_facts import memory_facts
 from lightning_prof.render.tables import console_tables, phase_table
 from lightning_prof.report.schema import Report
@@ -95,6 +96,9 @@ def _facts(screen: Screen, report: Report) -> None:
 
 def _files(screen: Screen, report: Report, saved_as: str | None) -> None:
     if saved_as:  # never broken, so that it can be copied
+        is_constrained = screen.width < WIDTH or "COLUMNS" in os.environ
+        if is_constrained and len(_label("Report") + saved_as) > screen.width:
+            saved_as = saved_as.removeprefix(os.path.join(os.getcwd(), ""))
         screen.lines.append(Text.assemble((_label("Report"), "bold"), printable(saved_as)))
     if report.artifacts:
         kinds = Counter(artifact.kind for artifact in report.artifacts)

@@ -1,5 +1,6 @@
 """Collects lines that fit the terminal, and prints them at once. Users' text goes in as text, never as markup."""
 
+import os
 import re
 import textwrap
 from collections.abc import Iterable
@@ -15,7 +16,7 @@ from lightning_prof.render.console.table import rich_tables
 from lightning_prof.render.table import Table
 
 WIDTH = 80
-_LEAST_WIDTH = 32
+_LEAST_WIDTH, _MOST_WIDTH = 32, 120
 _GLUE = "\x00"
 _IN_ASCII = str.maketrans({"─": "-", "·": "|", "µ": "u", "█": "#", "▒": "=", "░": ".", "…": "~", "×": "x", "±": "~"})
 
@@ -24,7 +25,8 @@ class Screen:
     def __init__(self, console: Console | None = None) -> None:
         # rich's shared console is the one that Lightning's rich progress bar draws on.
         self._console = console or rich.get_console()
-        self.width = min(max(self._console.width, _LEAST_WIDTH), WIDTH)
+        # Long lines are hard to read, so a wide terminal is filled only where COLUMNS asks for it.
+        self.width = min(max(self._console.width, _LEAST_WIDTH), _MOST_WIDTH if "COLUMNS" in os.environ else WIDTH)
         self.lines: list[Text] = []
 
     def gap(self) -> None:

@@ -1,0 +1,32 @@
+"""Writes to a W&B run without moving its step on, since W&B drops a row whose `step=` has fallen behind."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from lightning_prof._origins import is_a
+
+
+@dataclass
+class WandbRows:
+    """Adds the metrics to the row that is written next. `logger` is the WandbLogger that it stands for, if any."""
+
+    run: Any
+    logger: Any = None
+
+    def log_metrics(self, metrics: dict[str, Any], step: int | None) -> None:
+        if self.logger is not None:
+            prefix = self.logger._prefix and self.logger._prefix + self.logger.LOGGER_JOIN_CHAR
+            metrics = {f"{prefix}{key}": value for key, value in metrics.items()}
+            if step is not None and not self.logger._wandb_init.get("sync_tensorboard"):
+                metrics["trainer/global_step"] = step
+        if not getattr(self.run, "_is_finished", False):
+            self.run.log(metrics, commit=False)
+
+
+def with_wandb_rows(loggers: Iterable[Any]) -> list[Any]:
+    return [WandbRows(one.experiment, one) if is_a(one, "WandbLogger") else one for one in loggers]
+
+
+def wandb_runs_of(loggers: Iterable[Any]) -> list[tuple[WandbRows, Any]]:
+    return [(one, one.run) for one in loggers if isinstance(one, WandbRows)]
