@@ -372,3 +372,26 @@ def test_recompilation(monkeypatch):
     assert finding.kind == "recompile"
     assert "3 times" in finding.evidence
     assert ("size mismatch" in finding.evidence) == hasattr(CompilationMetrics, "recompile_reason")  # not in torch 2.6
+
+
+@pytest.mark.parametrize(("milliseconds", "kinds"), [(490, []), (510, ["rollout_bound"])])
+def test_a_large_share_of_a_short_run_counts_only_from_half_a_second(milliseconds, kinds):
+    module = Toy()
+    module.on_train_epoch_start = phase("rollout")(lambda: spend(milliseconds))
+    assert [finding.kind for finding in profile(module).findings] == kinds
+
+
+@pytest.mark.parametrize(
+    ("bytes_so_far", "steps_left", "is_found"), [(60e6, 200_000, False), (70e6, 200_000, True), (60e6, 90_000, True)]
+)
+def test_a_leak_counts_when_it_is_large_or_near_the_limit_and_comes_first(bytes_so_far, steps_left, is_found):
+    report = planted("rollout_bound")
+    report.memory.growth_bytes_per_step, report.memory.steps_until_limit = bytes_so_far / 40, steps_left
+    assert [finding.kind for finding in find(report)] == ["memory_leak"] * is_found + ["rollout_bound"]
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_persistent_workers_are_advised_only_where_they_are_off(persistent):
+    report = planted("input_bound")
+    report.settings.num_workers, report.settings.persistent_workers, report.system.cpu_count = 2, persistent, 8
+    assert ("persistent_workers=True" in find(report)[0].advice) != persistent

@@ -23,6 +23,7 @@ from lightning.pytorch.loggers import CSVLogger
 from torch.utils.data import DataLoader
 
 from lightning_prof import CallGraph, NVTXWindow, ProfilerSuite, Report, TraceCapture, _storage, phase
+from lightning_prof.collectors.base import Collector
 from lightning_prof.recording.marks import this_thread
 from tests.toys import ROOT, Rows, Toy, loader, one_warning, own_ms, profile, toy_ms, trainer, weights
 
@@ -226,7 +227,9 @@ def test_nothing_is_left_behind(fails):
             torch._C._len_torch_dispatch_stack(),
             list(gc.callbacks),
         )
-        return methods, hooks, fitter.profiler, threading.active_count(), psutil.Process().num_fds()
+        gc.collect()
+        collectors = sum(issubclass(type(one), Collector) for one in gc.get_objects())
+        return methods, hooks, collectors, fitter.profiler, threading.active_count(), psutil.Process().num_fds()
 
     trainer(*everything(), limit_val_batches=0).fit(Toy(), loader())  # torch opens some things once, for good
     stop = LambdaCallback(on_after_backward=lambda running, _: fails and running.global_step == 5 and 1 / 0)
@@ -238,10 +241,6 @@ def test_nothing_is_left_behind(fails):
         assert fails
     assert state() == before
     assert callbacks[0].report.status == ("failed" if fails else "finished")
-    gc.collect()
-    assert not [
-        one for one in gc.get_objects() if type(one).__name__ == "TrainerLoop" and getattr(one, "_trainer", 0) is fitter
-    ]
 
 
 @pytest.mark.slow

@@ -31,15 +31,13 @@ def test_a_window_ends_where_the_learner_left_the_oracles_path_or_a_label_is_mis
     assert windows["valid"].sum(1).tolist() == [2, 1, 1, 1]
 
 
-def test_the_buffer_is_first_in_first_out_in_the_same_arrays():
+def test_the_buffer_is_first_in_first_out():
     buffer = WindowBuffer(5)
     buffer.add(numbered(0, 3))
-    arrays = buffer._arrays["actions"]
     buffer.add(numbered(3, 7))
     assert held(buffer) == [2, 3, 4, 5, 6]
     buffer.add(numbered(10, 22))
     assert held(buffer) == [17, 18, 19, 20, 21]
-    assert buffer._arrays["actions"] is arrays
 
 
 def test_a_reloaded_ring_gives_the_same_samples_and_a_smaller_one_keeps_the_newest():

@@ -150,7 +150,8 @@ def _install() -> None:
         patches.wrap_definition(home, name, partial(_marked, path))
     for context in _GRAD_MODES:
         patches.wrap_definition(context, "__exit__", _reporting_gradients_on)
-    for scheduler in [LRScheduler, *LRScheduler.__subclasses__()]:
+    schedulers: list[type] = [LRScheduler, *LRScheduler.__subclasses__()]
+    for scheduler in schedulers:
         if "step" in vars(scheduler):
             patches.wrap_definition(scheduler, "step", partial(_marked, "gradient/scheduler"))
     _installed.enter_context(register_optimizer_step_pre_hook(_before_update))
