@@ -4,7 +4,7 @@ import sys
 import traceback
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from types import CodeType, FrameType
 from typing import Any, TypeVar
@@ -56,7 +56,7 @@ class PlainDriver:
         self._undo.enter_context(calling_on_sigterm(self.finish))
         self.on_event("wrap_writers")
         if began is not None:  # it has no `iterations`, and its first rollout belongs to its first epoch
-            self._tracker.turn_epoch(None)
+            self._tracker.epochs.pass_begins(None)
 
     # The end of the run
 
@@ -188,7 +188,8 @@ class PlainDriver:
 
     def _update_ended(self, arguments: tuple[Any, ...], result: Any, error: BaseException | None) -> None:
         if self._updates and self._updates.pop():
-            with self.run.timeline.own_work() if not self._tracker.updates else ExitStack():
+            # The first update may bring an optimizer whose model has to be searched for.
+            with nullcontext() if self._tracker.updates else self.run.timeline.own_work():
                 self._loop.note_optimizer(arguments[1])
             self._tracker.update_ended(arguments[1], error)
 

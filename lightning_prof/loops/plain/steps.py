@@ -1,4 +1,4 @@
-"""Finds a plain loop's steps, epochs and validation, from its fetches, backward passes and updates.
+"""Finds a plain loop's steps and validation, from its fetches, backward passes and updates.
 
 A step begins at a fetch that follows a backward pass or, in a loop with no loader, at the end of an update. What
 follows the fetch is `forward` until the step's last backward pass. Much shows only later: a loop that has run no
@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from lightning_prof._phases import outside_steps, top_of
+from lightning_prof.loops.plain.epochs import Epochs
 from lightning_prof.loops.plain.sources import LoaderFacts, Source
 from lightning_prof.recording.bookmark import Bookmark
 from lightning_prof.recording.ledger import Span
@@ -55,6 +56,7 @@ class StepTracker:
     def __init__(self, timeline: Timeline, step_done: Callable[[int], None], is_evaluating: Callable[[], bool]) -> None:
         self._is_evaluating = is_evaluating
         self._has_seen_backward = False
+        self.epochs = Epochs(timeline)
         self.updates = 0
         self.steps_with_update = 0
         self.has_trained = False
@@ -63,13 +65,11 @@ class StepTracker:
         self.awaited_optimizers: set[int] = set()  # with no loader, a step ends when all of these have updated
         self._timeline, self._recorder, self._step_done = timeline, timeline.recorder, step_done
         self._step = _Step()
-        self._in_forward = self._has_iterations = False
+        self._in_forward = False
         self._has_loader = True
         self._usual_backwards = 0
         self._validating: Source | None = None
         self._open_fetch: Mark | None = None
-        self._epoch_source: Source | None = None
-        self._epochs = 0
 
     def is_outside_steps(self) -> bool:
         """Inside a rollout, validation or a checkpoint nothing is a step, so the user's own marks win."""
@@ -99,9 +99,9 @@ class StepTracker:
             self._recorder.enter(self._open_fetch)
 
     def _notice_training_without_gradients(self, source: Source) -> None:
-        step, earlier = self._timeline.steps_done, self._epoch_source
+        step, earlier = self._timeline.steps_done, self.epochs.source
         is_in_each_step = not self._has_loader and source.fetched_without_gradients_at == step - 1
-        was_so = earlier is not None and earlier.trains_without_gradients and self._is_training_loader(source)
+        was_so = earlier is not None and earlier.trains_without_gradients and self.epochs.is_training_loader(source)
         source.trains = source.trains_without_gradients = is_in_each_step or was_so
         source.fetched_without_gradients_at = step
 
@@ -111,7 +111,9 @@ class StepTracker:
         if lead is not None and lead is not source and self._batches_in_step(lead) > 1:
             self._file_as_validation(lead)  # the script has left it with `break`, and kept the iterator
         step = self._step
-        is_next_epoch = starts and (source.trains or (self._is_training_loader(source) and not self._is_evaluating()))
+        is_next_epoch = starts and (
+            source.trains or (self.epochs.is_training_loader(source) and not self._is_evaluating())
+        )
         if step.is_explicit:
             is_over = source is step.lead
         elif step.lead is None:
@@ -121,7 +123,7 @@ class StepTracker:
         if is_over:
             self.end_step(open_ended=starts)
         if is_next_epoch and not self._timeline.in_step:
-            self.turn_epoch(source)  # the loader starts up between two steps
+            self.epochs.pass_begins(source)  # the loader starts up between two steps
             return
         if not self._timeline.in_step:
             self._begin_step(is_sure=source.trains)
@@ -158,7 +160,7 @@ class StepTracker:
             return
         if step.counted is None and (source is step.lead or step.is_explicit) and (source.trains or not step.backwards):
             step.counted = source
-        if source is step.counted and (source.trains or self._is_training_loader(source)):
+        if source is step.counted and (source.trains or self.epochs.is_training_loader(source)):
             source.ahead.append(self._count(source, batch, Span()))
         elif source is step.counted:
             step.uncounted = batch
@@ -175,8 +177,8 @@ class StepTracker:
             return
         source.has_ended = True
         step = self._step
-        if source is self._epoch_source and is_exhausted and not self._has_iterations:
-            self._timeline.span.completes_epoch = True
+        if is_exhausted:
+            self.epochs.pass_is_exhausted(source)
         # One batch from an iterator that is dropped at once is `next(iter(loader))`, and has yet to be used.
         if source is self._validating:
             if is_exhausted or source.batches > 1:
@@ -194,10 +196,6 @@ class StepTracker:
 
     def _batches_in_step(self, source: Source) -> int:
         return source.batches - self._step.sources.get(source, (None, source.batches))[1]
-
-    def _is_training_loader(self, source: Source) -> bool:
-        earlier = self._epoch_source
-        return source.loader is not None and earlier is not None and source.loader.is_same_loader(earlier.loader)
 
     # Validation
 
@@ -255,9 +253,8 @@ class StepTracker:
                 counted.ahead.extend(replace(size) for _ in range(self._batches_in_step(counted)))
             size, step.uncounted = counted.ahead.popleft() if counted.ahead else Span(), NO_BATCH
             span.samples, span.tokens = span.samples + size.samples, span.tokens + size.tokens
-        earlier = self._epoch_source
-        if step.lead is not None and (earlier is None or (earlier.has_ended and earlier is not step.lead)):
-            self.turn_epoch(step.lead)
+        if step.lead is not None:
+            self.epochs.pass_trains(step.lead)
         step.backwards += 1
         self.has_trained = True
 
@@ -303,8 +300,8 @@ class StepTracker:
         )
 
     def _begin_step(self, is_sure: bool) -> None:
-        if not self._epochs:
-            self.turn_epoch(None)
+        if not self.epochs.count:
+            self.epochs.pass_begins(None)
         self._timeline.begin_step()
         self._step = _Step(None if is_sure and self._has_loader else Bookmark(self._recorder))
 
@@ -339,21 +336,9 @@ class StepTracker:
             self._in_forward = False
             self._recorder.leave(_FORWARD)
 
-    def turn_epoch(self, source: Source | None) -> None:
-        """Without `iterations`, an epoch is a pass over the training loader."""
-        earlier, self._epoch_source = self._epoch_source, source
-        was_no_epoch = earlier is None or not earlier.trains or (earlier.batches <= 1 and not earlier.is_explicit)
-        is_same_epoch = self._epochs and was_no_epoch
-        if not self._has_iterations and not is_same_epoch:
-            self._timeline.turn_epoch(self._epochs)
-            self._epochs += 1
-
     def iteration_begins(self) -> None:
         self.settle()
-        self._epochs = self._epochs if self._has_iterations else 0
-        self._has_iterations = True
-        self._timeline.begin_epoch(self._epochs)
-        self._epochs += 1
+        self.epochs.iteration_begins()
         if not self._has_loader:
             self.next_step()
 
