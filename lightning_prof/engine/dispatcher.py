@@ -24,7 +24,8 @@ class Dispatcher:
     def notify(self, event: str, *args: object, step: float = NEVER) -> None:
         """Call each collector's method of that name. An event of a `step` skips those that sleep through it."""
         for collector, method in self._followers[event]:
-            is_due = step >= collector.wake_at and (not collector.failed or event in _EVEN_AFTER_A_FAULT)
-            if is_due and not self._guard.call(collector.job, method, *args):
+            if step < collector.wake_at or (collector.failed and event not in _EVEN_AFTER_A_FAULT):
+                continue
+            if not self._guard.call(collector.job, method, *args):
                 collector.failed, collector.why_skipped = True, self._guard.skipped.get(collector.job)
                 self._guard.call(collector.job, collector.give_up)

@@ -120,8 +120,10 @@ class StepTracker:
             is_over = starts or step.backwards > 0
         else:
             is_over = step.backwards > 0 or is_next_epoch or (step.lead.has_ended and step.lead is not source)
-        if is_over:
-            self.end_step(open_ended=starts)
+        if is_over and not starts:
+            self._begin_step(is_sure=source.trains)
+        elif is_over:
+            self.end_step(open_ended=True)
         if is_next_epoch and not self._timeline.in_step:
             self.epochs.pass_begins(source)  # the loader starts up between two steps
             return
@@ -288,7 +290,6 @@ class StepTracker:
     def next_step(self) -> None:
         """In a loop with no loader, the next step begins where this one ends."""
         if self._lacks_loader():
-            self.end_step()
             self._begin_step(is_sure=False)
             self._enter_forward()
 
@@ -300,16 +301,22 @@ class StepTracker:
         )
 
     def _begin_step(self, is_sure: bool) -> None:
+        """A step that is open ends at the same instant, with no gap to record between the two."""
+        if self._timeline.in_step and not self._count_step(open_ended=False, is_cut_off=False):
+            self._timeline.end_step()
         if not self.epochs.count:
             self.epochs.pass_begins(None)
         self._timeline.begin_step()
         self._step = _Step(None if is_sure and self._has_loader else Bookmark(self._recorder))
 
     def end_step(self, open_ended: bool = False, is_cut_off: bool = False) -> None:
-        """End the open step. One that ran no backward pass counts only if it is an item of `steps`."""
+        if self._timeline.in_step:
+            self._count_step(open_ended, is_cut_off)
+            self._timeline.end_step()
+
+    def _count_step(self, open_ended: bool, is_cut_off: bool) -> bool:
+        """Return whether the open step was one. With no backward pass, it is only if it is an item of `steps`."""
         step, timeline = self._step, self._timeline
-        if not timeline.in_step:
-            return
         self._leave_forward()
         self._step = _Step()
         if step.backwards or (step.is_explicit and not is_cut_off):
@@ -322,9 +329,10 @@ class StepTracker:
             timeline.span.open_ended, timeline.span.is_unseen = open_ended, step.lead is None
             timeline.batch_done(None, timeline.steps_done)
             self._step_done(timeline.steps_done)
-        elif step.began is not None:
+            return True
+        if step.began is not None:
             step.began.refile("gradient/forward", "other")
-        timeline.end_step()
+        return False
 
     def _enter_forward(self) -> None:
         if not self._in_forward:
