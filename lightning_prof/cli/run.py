@@ -3,12 +3,13 @@
 import argparse
 import builtins
 import inspect
+import json
 import os
 import pkgutil
 import sys
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from importlib.machinery import PathFinder, SourceFileLoader
 from importlib.util import find_spec
@@ -42,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--config", metavar="FILE", action="append", default=[], help="a YAML file whose trainer.callbacks are added"
     )
     for flag, kind in _CAPTURES.items():
-        parser.add_argument(f"--{flag.replace('_', '-')}", action="store_true", help=f"add a {kind}")
+        parser.add_argument(f"--{flag.replace('_', '-')}", action="store_true", help=f"add the {kind} callback")
     parser.add_argument("--start-step", metavar="N", type=int, help="the window's first step (default: after warm-up)")
     parser.add_argument(
         "--num-steps", metavar="N", type=int, help="the window's length (default: 3; 1 for a CallGraph)"
@@ -110,8 +111,9 @@ def _source_of_module(name: str) -> str:
     spec = find_spec(top) if top.isidentifier() else None
     folders, known = None, top
     for part in below:
-        folders, known = list(spec.submodule_search_locations or ()) if spec else [], part
-        spec = PathFinder.find_spec(part, folders)
+        if spec is not None:
+            folders, known = list(spec.submodule_search_locations or ()), part
+            spec = PathFinder.find_spec(part, folders)
     if spec is not None and spec.submodule_search_locations is not None:
         folders, known = list(spec.submodule_search_locations), "__main__"
         spec = PathFinder.find_spec(known, folders)
@@ -181,6 +183,8 @@ def _checked_callback(entry: dict[str, Any], source: str) -> tuple[str, dict[str
         return None
     if not isinstance(given, dict):
         raise InputError(f"{source}: the init_args of {name} should hold `key: value` lines.")
+    # A number in quotes, or from `${oc.env:...}`, arrives as text. LightningCLI reads it as a number too.
+    given = {key: _unquoted(value) if key != "dirpath" else value for key, value in given.items()}
     try:
         configured_callback(path, given)
     except (TypeError, ImportError, AttributeError, ValueError) as error:
@@ -188,3 +192,9 @@ def _checked_callback(entry: dict[str, Any], source: str) -> tuple[str, dict[str
         hint = "".join(did_you_mean(str(key), known) for key in given if key not in known)
         raise InputError(f"{source}: {str(error).rstrip('.')}.{hint}") from None
     return path, given
+
+
+def _unquoted(value: Any) -> Any:
+    with suppress(TypeError, ValueError):
+        return json.loads(value)
+    return value

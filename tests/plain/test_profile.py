@@ -119,6 +119,16 @@ def test_sigterm_leaves_a_report_and_still_kills():
     assert (Report.load("profile").status, Report.load("profile").error.step) == ("interrupted", 6)
 
 
+@pytest.mark.slow
+def test_a_forked_child_that_exits_writes_no_report():
+    script = """
+        import os, sys
+        from tests.plain.test_profile import fitted
+        fitted(after_step=lambda step: step == 4 and (os.wait() if os.fork() else sys.exit()))
+    """
+    assert run_script(script).stdout.count("lightning_prof: fit") == 1
+
+
 def noisy_training(profiled, **options):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 1))

@@ -218,12 +218,14 @@ def test_a_module(capsys):
         )
     assert main(["run", "-m", "mine.trian"]) == 2
     assert "Did you mean 'train'?" in capsys.readouterr().err
+    assert main(["run", "-m", "absent.train"]) == 2
+    assert "there is no module 'absent'" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("script", [PLAIN, "from tests.toys import *\ntrainer().fit(Toy(), loader(), loader(1))"])
 def test_callbacks_from_configs(script):
     Path("suite.yaml").write_text(
-        "trainer: {callbacks+: [{class_path: ProfilerSuite, init_args: {count_flops: true, tokens_fn: torch.numel}}]}"
+        "trainer: {callbacks+: [{class_path: ProfilerSuite, init_args: {count_flops: 'true', tokens_fn: torch.numel}}]}"
     )
     report = run(script, "--config", "suite.yaml", "--config", str(ROOT / "configs/trace.yaml"))
     assert [(one.tool, one.first_step) for one in report.captures] == [("TraceCapture", 5)]

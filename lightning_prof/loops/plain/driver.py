@@ -1,5 +1,6 @@
 """Drives a run from a plain loop's calls to torch, and from `steps` and `iterations`."""
 
+import os
 import sys
 import traceback
 import weakref
@@ -46,6 +47,7 @@ class PlainDriver:
         self._training_lines: dict[_Line, Source] = {}
         self._left_loop_at: tuple[_Line, Position] | None = None
         self._is_busy = False
+        self._process = os.getpid()
         self._updates_by_hand = began is not None and not loop.optimizers()  # then each backward pass ends a step
         self._patches, self._undo = Patches(), ExitStack()
         self._wandb_runs: set[int] = set()
@@ -62,6 +64,8 @@ class PlainDriver:
 
     def finish(self, error: BaseException | None) -> None:
         run = self.run
+        if os.getpid() != self._process:  # a forked child is leaving the block, and the report is not its to write
+            return
         if isinstance(error, SystemExit) and not error.code:
             error = None
         position = self._position_of(error)
