@@ -42,12 +42,10 @@ class Loop(Model, Updates, Protocol):
 
     def validation_loaders(self) -> Sequence[Any]: ...
 
-    def loggers(self) -> Sequence[Logger]: ...
+    def loggers(self) -> Sequence[Logger]:
+        """Where this rank's metrics go. A W&B run is among them as its `WandbRows`."""
 
     def logger_step(self) -> int | None: ...
-
-    def wandb_runs(self) -> Sequence[tuple[Logger, Any]]:
-        """Each W&B run that has been started, after the logger that writes to it."""
 
     def method_owners(self) -> Sequence[object]:
         """Where the names in the `methods` option are looked up."""

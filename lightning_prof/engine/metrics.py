@@ -1,12 +1,21 @@
-"""Sends the collectors' metrics to the loop's loggers."""
+"""Sends the collectors' metrics to the loop's loggers, and times their writes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from lightning_prof._errors import Guard
+from lightning_prof._patches import Patches
 from lightning_prof.collectors.base import NEVER, Collector
 from lightning_prof.engine.loop import Logger
 from lightning_prof.recording.ledger import Span
+from lightning_prof.recording.marks import automatic_phase
+
+
+def time_loggers(loggers: Iterable[object], patches: Patches) -> None:
+    """File each logger's writes under `logging`, whoever makes them."""
+    for logger in loggers:
+        for name in ("log_metrics", "save"):
+            patches.wrap(logger, name, automatic_phase(f"logging/{type(logger).__name__}"))
 
 
 @dataclass

@@ -76,7 +76,7 @@ class Run:
                 *Assembly(plan, loop, timeline, device, guard, output.add_artifact).collectors(),
                 stalls,
                 self.metrics,
-                WandbPublisher(loop.wandb_runs, plan, facts, timeline, output),
+                WandbPublisher(loop.loggers, plan, facts, timeline, output),
                 Autosave(clock, stalls.seconds_stuck, self.save_running),
                 # It stops first, and so is gone before the others change.
                 BackgroundThread(partial(notify, "in_background"), stalls.pause_s),

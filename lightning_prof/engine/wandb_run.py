@@ -13,6 +13,7 @@ from lightning_prof.collectors.system import SystemFacts
 from lightning_prof.engine.loop import Logger
 from lightning_prof.engine.output import Output
 from lightning_prof.engine.plan import Plan
+from lightning_prof.engine.wandb_rows import open_wandb_rows
 from lightning_prof.recording.timeline import Timeline
 from lightning_prof.render.wandb import content as wandb_content
 from lightning_prof.report.schema import Report, report_stem
@@ -22,29 +23,26 @@ from lightning_prof.report.schema import Report, report_stem
 class WandbPublisher(Collector):
     job = "sending the report to W&B"
 
-    runs: Callable[[], Sequence[tuple[Logger, Any]]]
+    loggers: Callable[[], Sequence[Logger]]
     plan: Plan
     facts: SystemFacts
     timeline: Timeline
     output: Output
 
-    def _open_runs(self) -> list[tuple[Logger, Any]]:
-        return [(logger, run) for logger, run in self.runs() if not getattr(run, "_is_finished", False)]
-
     def start(self) -> None:
         """The config goes first, so that a run that is killed has it too."""
         experiment = {"experiment": self.plan.experiment} if self.plan.experiment else {}
-        for _, run in self._open_runs():
-            run.config.update({"prof": {"system": asdict(self.facts.system), **experiment}}, allow_val_change=True)
+        for rows in open_wandb_rows(self.loggers()):
+            rows.run.config.update({"prof": {"system": asdict(self.facts.system), **experiment}}, allow_val_change=True)
 
     def publish(self, report: Report) -> None:
         self.start()  # more may be known by now
-        for logger, run in self._open_runs():
-            run.summary.update(wandb_content.summary(report))
+        for rows in open_wandb_rows(self.loggers()):
+            rows.run.summary.update(wandb_content.summary(report))
             # The tables go beside the latest metrics, and leave the run's last step where it was.
-            logger.log_metrics(wandb_content.media(report), self.timeline.last_logger_step)
+            rows.log_metrics(wandb_content.media(report), self.timeline.last_logger_step)
             if self.plan.upload_artifacts and switch("LIGHTNING_PROF_UPLOAD") is not False:
-                self._upload(run, report)
+                self._upload(rows.run, report)
 
     def _upload(self, run: Any, report: Report) -> None:
         import wandb

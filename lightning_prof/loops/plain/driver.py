@@ -15,8 +15,10 @@ from torch.utils._pytree import tree_leaves
 
 from lightning_prof._patches import Patches, between
 from lightning_prof._report import Report
+from lightning_prof.engine.metrics import time_loggers
 from lightning_prof.engine.options import Options
 from lightning_prof.engine.run import Position, Run
+from lightning_prof.engine.wandb_rows import open_wandb_rows
 from lightning_prof.loops.plain.loop import PlainLoop
 from lightning_prof.loops.plain.signals import calling_on_sigterm
 from lightning_prof.loops.plain.sources import LoaderFacts, Source
@@ -208,16 +210,14 @@ class PlainDriver:
             self.run.metrics.write_after_step()
 
     def _wrap_writers(self) -> None:
-        for logger in self._loop.given_loggers:
-            for name in ("log_metrics", "save"):
-                self._patches.wrap(logger, name, automatic_phase(f"logging/{type(logger).__name__}"))
+        time_loggers(self._loop.given_loggers, self._patches)
         for fabric in self._loop.fabrics:
             self._patches.wrap(fabric, "save", automatic_phase("checkpoint"))
         self._wrap_wandb_runs()
 
     def _wrap_wandb_runs(self) -> None:
         """Scripts finish their W&B run before they end, and then it takes nothing more."""
-        for _, wandb_run in self._loop.wandb_runs():
+        for wandb_run in (rows.run for rows in open_wandb_rows(self._loop.loggers())):
             if id(wandb_run) not in self._wandb_runs:
                 self._wandb_runs.add(id(wandb_run))
                 self._patches.wrap(wandb_run, "_finish", between(partial(self.on_event, "wandb_finishes")))

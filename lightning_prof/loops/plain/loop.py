@@ -13,6 +13,7 @@ from lightning_prof._errors import Guard
 from lightning_prof._origins import folders_of_libraries, home_of, is_a
 from lightning_prof.collectors.extra_pass import Replay
 from lightning_prof.engine.loop import Ranks
+from lightning_prof.engine.wandb_rows import WandbRows, with_wandb_rows
 from lightning_prof.hardware.device import device_in_use
 from lightning_prof.loops.plain.model import (
     PARALLEL_WRAPPERS,
@@ -24,7 +25,6 @@ from lightning_prof.loops.plain.model import (
 )
 from lightning_prof.loops.plain.replay import PlainReplay
 from lightning_prof.loops.plain.steps import StepTracker
-from lightning_prof.loops.wandb_rows import WandbRows, wandb_runs_of, with_wandb_rows
 from lightning_prof.report.schema import Stage
 from lightning_prof.report.sections import Settings, System
 
@@ -126,13 +126,11 @@ class PlainLoop:
             return []
         run = getattr(sys.modules.get("wandb"), "run", None)
         loggers = with_wandb_rows(self.given_loggers)
-        return loggers if run is None or wandb_runs_of(loggers) else [*loggers, WandbRows(run)]
+        is_served = run is None or any(isinstance(one, WandbRows) for one in loggers)
+        return loggers if is_served else [*loggers, WandbRows(run)]
 
     def logger_step(self) -> int | None:
         return self._steps_done()
-
-    def wandb_runs(self) -> Sequence[tuple[Any, Any]]:
-        return wandb_runs_of(self.loggers())
 
     def folder(self, dirpath: str | None, guard: Guard) -> str:
         return dirpath or "profile"

@@ -12,9 +12,9 @@ from lightning_prof._origins import home_of, is_a
 from lightning_prof.collectors.extra_pass import Replay
 from lightning_prof.engine.loop import Ranks
 from lightning_prof.engine.options import Options
+from lightning_prof.engine.wandb_rows import with_wandb_rows
 from lightning_prof.loops.trainer.hooks import overrides
 from lightning_prof.loops.trainer.replay import TrainerReplay
-from lightning_prof.loops.wandb_rows import wandb_runs_of, with_wandb_rows
 from lightning_prof.report.schema import Stage
 from lightning_prof.report.sections import Settings, System
 
@@ -73,9 +73,6 @@ class TrainerLoop:
 
     def logger_step(self) -> int | None:
         return int(self._loop.epoch_loop._batches_that_stepped) if self.stage == "fit" else None
-
-    def wandb_runs(self) -> Sequence[tuple[Any, Any]]:
-        return wandb_runs_of(self.loggers())
 
     def folder(self, dirpath: str | None, guard: Guard) -> str:
         """By default `profile`, beside ModelCheckpoint's default `checkpoints`."""

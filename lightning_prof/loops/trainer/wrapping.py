@@ -9,6 +9,7 @@ from torch.compiler import is_dynamo_compiling
 
 from lightning_prof._patches import Decorator, Patches, between
 from lightning_prof._phases import STAGE_PHASE, top_of
+from lightning_prof.engine.metrics import time_loggers
 from lightning_prof.recording.marks import automatic_phase
 from lightning_prof.recording.recorder import Recorder
 from lightning_prof.recording.timeline import Timeline
@@ -18,9 +19,7 @@ _COLLECTIVES = ("barrier", "broadcast", "all_gather", "reduce_boolean_decision")
 
 def wrap_trainer(trainer: Any, stage: str, timeline: Timeline, patches: Patches) -> None:
     wrap = patches.wrap
-    for logger in trainer.loggers:
-        for name in ("log_metrics", "save"):
-            wrap(logger, name, automatic_phase(f"logging/{type(logger).__name__}"))
+    time_loggers(trainer.loggers, patches)
     wrap(trainer, "save_checkpoint", automatic_phase("checkpoint"))  # Lightning 2.2 has no action for it
     if trainer.world_size > 1:
         as_rank_wait = partial(_as_rank_wait, timeline.recorder)

@@ -14,13 +14,17 @@ class WandbRows:
     run: Any
     logger: Any = None
 
+    @property
+    def is_open(self) -> bool:
+        return not getattr(self.run, "_is_finished", False)
+
     def log_metrics(self, metrics: dict[str, Any], step: int | None) -> None:
         if self.logger is not None:
             prefix = self.logger._prefix and self.logger._prefix + self.logger.LOGGER_JOIN_CHAR
             metrics = {f"{prefix}{key}": value for key, value in metrics.items()}
             if step is not None and not self.logger._wandb_init.get("sync_tensorboard"):
                 metrics["trainer/global_step"] = step
-        if not getattr(self.run, "_is_finished", False):
+        if self.is_open:
             self.run.log(metrics, commit=False)
 
 
@@ -28,5 +32,5 @@ def with_wandb_rows(loggers: Iterable[Any]) -> list[Any]:
     return [WandbRows(one.experiment, one) if is_a(one, "WandbLogger") else one for one in loggers]
 
 
-def wandb_runs_of(loggers: Iterable[Any]) -> list[tuple[WandbRows, Any]]:
-    return [(one, one.run) for one in loggers if isinstance(one, WandbRows)]
+def open_wandb_rows(loggers: Iterable[Any]) -> list[WandbRows]:
+    return [one for one in loggers if isinstance(one, WandbRows) and one.is_open]
