@@ -13,8 +13,9 @@ demo: $(VENV)/.base
 test: $(VENV)/.dev
 	$(PYTEST) -n 2 -m "not slow and not gpu"
 
+# One at a time, since many of these profile real time and would see each other's load.
 test-slow: $(VENV)/.dev
-	$(PYTEST) -n 2 -m "slow and not gpu"
+	$(PYTEST) -m "slow and not gpu"
 
 test-oldest: $(VENV)/.dev
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(VENV)/oldest \

@@ -17,7 +17,7 @@ import torch
 from lightning_prof import Report, profile
 from lightning_prof.render.console.report import print_report
 from lightning_prof.report.schema import to_json
-from lightning_prof.report.sections import StepWork
+from lightning_prof.report.times import StepWork
 
 STEPS = 400
 SLOW_RANK = 777
@@ -35,8 +35,9 @@ def real_report(folder):
 
 
 def of_rank(report, rank):
-    scale = 2.0 if rank == SLOW_RANK else random.uniform(0.99, 1.01)
-    extra_s = (scale - 1) * report.phases["gradient/forward"].steady_s
+    forward_s = report.phases["gradient/forward"].steady_s
+    # On a fast machine, the forward pass alone would be too short for a finding.
+    extra_s = max(forward_s, 1.0) if rank == SLOW_RANK else random.uniform(-0.01, 0.01) * forward_s
     phases = dict(report.phases)
     for path in ("gradient", "gradient/forward"):
         phases[path] = replace(phases[path], steady_s=phases[path].steady_s + extra_s)

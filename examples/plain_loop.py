@@ -19,7 +19,7 @@ class SlowDigits(Dataset):
 
 
 model = nn.Sequential(nn.Linear(784, 512), nn.ReLU(), nn.Linear(512, 10))
-optimizer = torch.optim.AdamW(model.parameters())
+optimizer = torch.optim.AdamW(model.parameters(), fused=True)
 loader = DataLoader(SlowDigits(), batch_size=32, shuffle=True)
 held_out = [(torch.randn(256, 784), torch.randint(10, (256,)))] * 4
 

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, TensorDataset
 data = TensorDataset(torch.randn(16_384, 256), torch.randint(10, (16_384,)))
 loader = DataLoader(data, batch_size=256, shuffle=True)
 model = nn.Sequential(nn.Linear(256, 2048), nn.ReLU(), nn.Linear(2048, 10))
-optimizer = torch.optim.AdamW(model.parameters())
+optimizer = torch.optim.AdamW(model.parameters(), fused=True)
 
 for epoch in range(8):
     loss_by_class = torch.zeros(10)

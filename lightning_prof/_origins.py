@@ -6,6 +6,8 @@ import sys
 import sysconfig
 from collections.abc import Collection, Iterable, Sequence
 from functools import lru_cache
+from glob import escape, glob
+from pathlib import Path
 
 PROFILER = "lightning_prof"
 PYTHON = "python"
@@ -18,7 +20,8 @@ _OUR_FOLDER = os.path.join(os.path.dirname(__file__), "")
 _PROFILED_PARTS = tuple(_OUR_FOLDER + name + os.sep for name in ("dagger", "workloads"))
 # An installed command's script only starts its library.
 _STANDARD_LIBRARY = (*(os.path.join(sysconfig.get_path(name), "") for name in ("stdlib", "scripts")), "<frozen")
-_INSTALLED = re.compile(r".*(?:site|dist)-packages[/\\]([^/\\.]+)")
+_IN_SITE_PACKAGES = re.compile(r".*(?:site|dist)-packages[/\\]([^/\\.]+)")
+_PACKAGE_NAME = re.compile(r"^\w+", re.MULTILINE)
 # Lightning is often run from a checkout or a folder on the path.
 _LIGHTNING = re.compile(r"[/\\](lightning[/\\](pytorch|fabric)|pytorch_lightning|lightning_fabric)[/\\]")
 _GENERATED_BY_TORCH = re.compile(r"^<eval_with_key>|torchinductor_|[/\\]\w\w[/\\]c\w{51}\.py$")
@@ -29,13 +32,31 @@ def library_of(file: str) -> str | None:
     """The library that `file` belongs to, by its import name; None for the user's own code."""
     if file.startswith(_OUR_FOLDER):
         return f"{PROFILER}.workloads" if file.startswith(_PROFILED_PARTS) else PROFILER
-    if installed := _INSTALLED.match(file):
-        return installed[1]
+    if package := _installed_package(file):
+        return os.path.basename(package)
     if _LIGHTNING.search(file):
         return "lightning"
     if _GENERATED_BY_TORCH.search(file):
         return "torch"
     return PYTHON if file.startswith(_STANDARD_LIBRARY) else None
+
+
+def _installed_package(file: str) -> str | None:
+    """The path of the package that holds `file`: in site-packages, or wherever `pip install --target` has put it."""
+    if match := _IN_SITE_PACKAGES.match(file):
+        return match[0]
+    for folder in (os.path.join(entry, "") for entry in list(sys.path)):
+        name = _PACKAGE_NAME.match(file.removeprefix(folder)) if file.startswith(folder) else None
+        if name and name[0] in _installed_in(folder):
+            return folder + name[0]
+    return None
+
+
+@lru_cache(256)
+def _installed_in(folder: str) -> frozenset[str]:
+    """The import names that an installer has recorded there. An editable install records none of its sources."""
+    records = glob(os.path.join(escape(folder), "*.dist-info", "RECORD"))
+    return frozenset(name for record in records for name in _PACKAGE_NAME.findall(Path(record).read_text("latin-1")))
 
 
 def users_frame(
@@ -64,8 +85,8 @@ def home_of(instance: object) -> tuple[str, ...]:
 
 def folders_of_libraries(files: Iterable[str]) -> tuple[str, ...]:
     """The folders of the installed libraries that `files` belong to, other than the `FOUNDATIONS`."""
-    matches = filter(None, map(_INSTALLED.match, files))
-    return tuple({match[0] + os.sep for match in matches if match[1] not in FOUNDATIONS})
+    packages = filter(None, map(_installed_package, files))
+    return tuple({package + os.sep for package in packages if os.path.basename(package) not in FOUNDATIONS})
 
 
 def is_a(instance: object, class_name: str) -> bool:

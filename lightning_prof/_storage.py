@@ -7,6 +7,13 @@ from contextlib import suppress
 from typing import Any
 
 
+def absolute(location: str) -> str:
+    """One spelling for a folder, which holds after a change of directory too."""
+    if "://" in location:
+        return location if location.endswith("//") else location.rstrip("/")
+    return os.path.abspath(os.path.expanduser(location))
+
+
 class _LocalFiles:
     """The part of fsspec's interface that `Folder` uses. Importing fsspec would be a third of `report`'s time."""
 
@@ -33,7 +40,7 @@ class Folder:
 
             self._fs, self._root = url_to_fs(location)
         else:
-            self._root = location = os.path.abspath(os.path.expanduser(location))
+            self._root = location = absolute(location)
         self.location = location.rstrip("/") or location
 
     def _path(self, name: str) -> str:

@@ -22,6 +22,12 @@ from lightning_prof.recording.marks import this_thread
 from tests.simulated_cuda import AutogradThread, RealTime, SimulatedCuda
 from tests.toys import CLOCK
 
+_test_modules = set()
+
+
+def pytest_collectreport(report):
+    _test_modules.update(item.module.__name__ for item in report.result if isinstance(item, pytest.Function))
+
 
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():
@@ -30,10 +36,19 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
 
-def pytest_collection_finish():
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
     """The tests import a million objects, which each full collection and each search for a model would go through."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def _is_a_program_of_its_own(request, monkeypatch):
+    """A run looks for memory in all of the user's modules, and the other test files are no part of this one's."""
+    used = {getattr(value, "__module__", None) for value in vars(request.module).values() if callable(value)}
+    for name in _test_modules - used - {request.module.__name__}:
+        monkeypatch.delitem(sys.modules, name, raising=False)
 
 
 @pytest.fixture(autouse=True)
@@ -68,6 +83,12 @@ def _never_queues_for_a_cpu(monkeypatch):
 @pytest.fixture(autouse=True)
 def _is_the_first_run_of_its_process(monkeypatch):
     monkeypatch.setattr(history, "of_this_process", history.History())
+
+
+@pytest.fixture
+def many_objects():
+    """They make each garbage collection take tens of milliseconds."""
+    return [[] for _ in range(1_500_000)]
 
 
 @pytest.fixture

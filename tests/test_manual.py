@@ -63,6 +63,25 @@ def test_notebooks_run(name, last_output):
     assert any("text/html" in output.data for output in outputs if output.output_type == "execute_result")
 
 
+@pytest.mark.slow
+def test_a_line_in_a_notebook_is_named_by_its_cell():
+    import nbclient
+    import nbformat
+
+    cells = [
+        "import time, torch, lightning_prof\nmodel = torch.nn.Linear(4, 4)\nkept = []",
+        "def loss():\n    time.sleep(0.01)\n    kept.append(torch.ones(250_000))\n"
+        "    return model(torch.ones(4)).sum()",
+        "with lightning_prof.profile(model) as run:\n    for _ in run.steps(range(200)):\n        loss().backward()",
+        "for finding in filter(lambda one: one.place, run.report.findings):\n"
+        "    print(finding.kind, run.report.sources[f'{finding.place.file}:{finding.place.line}'], finding.place)",
+    ]
+    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
+    printed = nbclient.execute(notebook, cwd=".", timeout=300).cells[-1].outputs[0].text
+    assert "hot_line time.sleep(0.01) Place(file='Cell In[2]', line=2, function='loss')" in printed
+    assert "memory_leak kept.append(torch.ones(250_000)) Place(file='Cell In[2]', line=3, function='loss')" in printed
+
+
 def prose(page):
     return re.sub(r"^ *```.*?^ *```", "", page.read_text(encoding="utf-8"), flags=re.S | re.M)
 

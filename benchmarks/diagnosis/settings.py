@@ -25,6 +25,10 @@ def apply(changes):
     if "torch_threads" in changes:
         _fix_threads(changes["torch_threads"])
         applied.add("torch_threads")
+    if changes.get("fused_optimizer"):
+        for kind in (torch.optim.Adam, torch.optim.AdamW):
+            kind.__init__ = _with_options(kind.__init__, {"fused": True}, set())
+        applied.add("fused_optimizer")
     if changes.get("detect_anomaly") is False:
         torch.set_anomaly_enabled = _do_nothing
         applied.add("detect_anomaly")

@@ -13,9 +13,10 @@ from lightning_prof._phases import outside_steps, top_of
 from lightning_prof.analysis.line_matching import LineKey, earlier_key, lines_by_key, seconds_by_line
 from lightning_prof.analysis.loading import find_report
 from lightning_prof.analysis.noise import Estimate, over_runs, paired_ratio, rate
+from lightning_prof.report.lines import Line, Place
 from lightning_prof.report.schema import Report
-from lightning_prof.report.sections import Block, Place
 from lightning_prof.report.shares import seconds_in, steady_total
+from lightning_prof.report.times import Block
 
 Source = Report | str | os.PathLike[str]
 
@@ -51,8 +52,8 @@ class Change:
 
 
 @dataclass
-class SlowerLine:
-    """`place` is where the line stands in the new code."""
+class ChangedLine:
+    """`place` is where the line stands in the code in which it is slower."""
 
     place: Place
     source: str | None
@@ -74,7 +75,8 @@ class Comparison:
     memory_exceeded: bool = False
     warnings: list[str] = field(default_factory=list)
     doubt: str | None = None  # why it cannot pass, whatever the times say
-    lines: list[SlowerLine] = field(default_factory=list)
+    lines: list[ChangedLine] = field(default_factory=list)  # those that got slower
+    faster_lines: list[ChangedLine] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -130,7 +132,14 @@ def compare(
     elif total.high_percent <= fail_above + 1e-6:
         comparison.verdict, comparison.exit_status = "not_slower", 0
     if all(report.samples and report.samples.count for report in (*before, *after)):
-        comparison.lines = _slower_lines(sides[0], sides[1], total)
+        comparison.lines = [
+            ChangedLine(line.place, line.source, _change(old, now))
+            for line, old, now in _slower_lines(sides[0], sides[1], total)
+        ]
+        comparison.faster_lines = [
+            ChangedLine(line.place, line.source, _change(old, now))
+            for line, now, old in _slower_lines(sides[1], sides[0], total)
+        ]
     comparison.warnings = _differences(before, after)
     _compare_memory(comparison, before, after, fail_memory_above)
     if any(report.status in ("failed", "running") for report in after):
@@ -142,19 +151,19 @@ def compare(
     return comparison
 
 
-def _slower_lines(base: list["_Run"], new: list["_Run"], total: Change) -> list[SlowerLine]:
-    """Those whose rise is beyond the noise and a notable part of the whole, the largest rise first."""
+def _slower_lines(others: list["_Run"], runs: list["_Run"], total: Change) -> list[tuple[Line, Estimate, Estimate]]:
+    """The lines that are notably slower in `runs`, each with its time in `others` and in `runs`. The worst is first."""
     slower = []
     drift = ((total.high_percent or 0) - (total.percent or 0)) / 100  # what the machine's own speed could explain
-    before, after = (lines_by_key(run.report for run in side) for side in (base, new))
-    for key, line in after.items():
-        old = over_runs([run.line(earlier_key(key, before, after)) for run in base])
-        now = over_runs([run.line(key) for run in new])
-        rise = now.plus(old.times(-1))
+    others_lines, lines = (lines_by_key(run.report for run in side) for side in (others, runs))
+    for key, line in lines.items():
+        quick = over_runs([run.line(earlier_key(key, others_lines, lines)) for run in others])
+        slow = over_runs([run.line(key) for run in runs])
+        rise = slow.plus(quick.times(-1))
         # Dozens of lines are tried, so one would often pass the usual margin by chance.
-        if rise.value > max(2 * rise.margin() + drift * old.value, _LEAST_RISE_OF_A_LINE * total.base_s):
-            slower.append(SlowerLine(line.place, line.source, _change(old, now)))
-    return sorted(slower, key=lambda line: line.change.base_s - line.change.new_s)[:_LINES_LISTED]
+        if rise.value > max(2 * rise.margin() + drift * quick.value, _LEAST_RISE_OF_A_LINE * total.base_s):
+            slower.append((line, quick, slow))
+    return sorted(slower, key=lambda found: found[1].value - found[2].value)[:_LINES_LISTED]
 
 
 def _load(sources: Source | Sequence[Source], side: str) -> list[Report]:

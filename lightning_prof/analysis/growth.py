@@ -8,6 +8,7 @@ _PARTS = 6
 MIN_READINGS = 2 * _PARTS
 _LEAST_GROWTH_BYTES = 8e6
 _LEAST_LATE_SLOPE = 0.4  # of the slope over the whole run
+_LEAST_SLOPE_IN_A_PART = 0.2  # of that same slope
 
 
 def steady_growth(readings: Sequence[tuple[int, int]]) -> float | None:
@@ -25,9 +26,7 @@ def steady_growth(readings: Sequence[tuple[int, int]]) -> float | None:
         return 0.0
     slope = median(slopes)
     # A last part that is level within itself is a buffer that has just filled, unless growth comes in such stairs.
-    rises_within = [
-        part[-1][1] - part[len(part) // 2 - 1][1] > 0.1 * slope * length / _PARTS for part in parts.values()
-    ]
+    rises_within = [_slope_of_later_half(part, readings) > _LEAST_SLOPE_IN_A_PART * slope for part in parts.values()]
     has_levelled = all(rises_within[:-1]) and not rises_within[-1]
     has_slowed = slopes[-1] < _LEAST_LATE_SLOPE * max(slope, mean(slopes))
     # Memory that is filled and cleared can seem to rise, by less than it swings.
@@ -37,6 +36,13 @@ def steady_growth(readings: Sequence[tuple[int, int]]) -> float | None:
     fall = next((index for index, each in enumerate(slopes) if each <= 0), None)
     has_levelled |= fall is not None and tops[-1] < max(tops[: fall + 2]) + 0.03 * slope * length
     return 0.0 if has_levelled or has_slowed or slope * length < max(_LEAST_GROWTH_BYTES, 2 * swing) else slope
+
+
+def _slope_of_later_half(part: Sequence[tuple[int, int]], readings: Sequence[tuple[int, int]]) -> float:
+    """It starts at the reading before that half, which lies in an earlier part if this one has only one."""
+    before = max(readings.index(part[len(part) // 2]) - 1, 0)
+    (start, used_then), (end, used) = readings[before], part[-1]
+    return (used - used_then) / max(end - start, 1)
 
 
 def sparse_steady_growth(readings: Sequence[tuple[int, int]]) -> float | None:
@@ -54,3 +60,11 @@ def sparse_steady_growth(readings: Sequence[tuple[int, int]]) -> float | None:
         if start <= step < end
     ]
     return steady_growth(joined)
+
+
+def growth_over_epochs(readings: Sequence[tuple[int, int]]) -> float:
+    """Bytes a step if each epoch added about as much as the others, from a reading at the end of each; 0 if not."""
+    rises = [after[1] - before[1] for before, after in pairwise(readings)]
+    if len(rises) < 2 or min(rises) < max(_LEAST_GROWTH_BYTES, max(rises) / 2):
+        return 0.0
+    return sum(rises) / (readings[-1][0] - readings[0][0])

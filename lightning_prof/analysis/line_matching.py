@@ -7,8 +7,8 @@ from pathlib import PureWindowsPath
 from typing import NamedTuple
 
 from lightning_prof.analysis.findings.culprits import steady_lines
+from lightning_prof.report.lines import Line
 from lightning_prof.report.schema import Report
-from lightning_prof.report.sections import Line
 
 
 class LineKey(NamedTuple):
@@ -34,8 +34,14 @@ def lines_by_key(reports: Iterable[Report]) -> dict[LineKey, Line]:
 
 
 def earlier_key(key: LineKey, before: Collection[LineKey], after: Collection[LineKey]) -> LineKey:
-    """A line that was edited is matched with the most similar one that has gone from its function."""
-    gone = {str(old.text): old for old in before if old[:2] == key[:2] and old not in after}
+    """A line that was edited is matched with the most similar one that has gone from its function.
+
+    A file that only one run has may have been renamed, as a copy of a script is.
+    """
     if key in before or not isinstance(key.text, str):
         return key
+    files_before, files_after = ({one.file_name for one in side} for side in (before, after))
+    files = {key.file_name} if key.file_name in files_before else files_before - files_after
+    in_function = (old for old in before if old.file_name in files and old.function == key.function)
+    gone = {str(old.text): old for old in in_function if old not in after}
     return next((gone[text] for text in get_close_matches(key.text, gone, n=1)), key)

@@ -10,7 +10,7 @@ from lightning_prof.report.schema import Report
 
 
 @dataclass
-class Job:
+class RestartedJob:
     """Attribute names are the keys of a job in `runs --json`."""
 
     paths: list[str]
@@ -29,22 +29,23 @@ class _Attempt(NamedTuple):
     progress: Progress
 
 
-def restarted_jobs(reports: Iterable[tuple[str, Report]]) -> list[Job]:
+def restarted_jobs(reports: Iterable[tuple[str, Report]]) -> list[RestartedJob]:
     """`reports` come with their paths, the oldest first."""
-    jobs: list[list[_Attempt]] = []
+    jobs: dict[str, list[_Attempt]] = {}  # by the path of the latest attempt, the newest last
     for path, report in reports:
         if report.stage != "fit" or report.progress is None:
             continue
         attempt = _Attempt(path, report, report.progress)
-        job = next((job for job in reversed(jobs) if _continues(attempt, job[-1])), [])
-        jobs = [*(other for other in jobs if other is not job), [*job, attempt]]
-    return [_summed(job) for job in jobs if len(job) > 1]
+        earlier = reversed(jobs) if attempt.progress.resumed_in is not None else ()
+        continued = next((one for one in earlier if _continues(attempt, jobs[one][-1])), "")
+        jobs[path] = [*jobs.pop(continued, []), attempt]
+    return [_summed(job) for job in jobs.values() if len(job) > 1]
 
 
 def _continues(later: _Attempt, earlier: _Attempt) -> bool:
     """Two runs that finish from one checkpoint, or differ in a hyperparameter, are two experiments and no restart."""
     new, old = later.progress, earlier.progress
-    if new.resumed_in is None or new.resumed_in not in (*old.folders, old.resumed_in):
+    if new.resumed_in not in (*old.folders, old.resumed_in):
         return False
     is_retry = new.first_update == old.first_update and earlier.report.status != "finished"
     return (is_retry or new.first_update > old.first_update) and _model(later.report) == _model(earlier.report)
@@ -54,11 +55,11 @@ def _model(report: Report) -> object:
     return report.system.module, report.settings.hyperparameters
 
 
-def _summed(attempts: list[_Attempt]) -> Job:
+def _summed(attempts: list[_Attempt]) -> RestartedJob:
     elapsed_s = sum(one.progress.elapsed_s for one in attempts)
     startup_s = max(elapsed_s - sum(one.report.wall_s for one in attempts), 0.0)
     is_exact = all(one.report.status != "running" for one in attempts[:-1])
-    job = Job([one.path for one in attempts], elapsed_s, startup_s, 0, 0.0, 0.0, None, is_exact)
+    job = RestartedJob([one.path for one in attempts], elapsed_s, startup_s, 0, 0.0, 0.0, None, is_exact)
     training_s = sum(one.progress.training_s or 0.0 for one in attempts)
     for (_, report, old), (_, next_report, new) in pairwise(attempts):
         if (repeated := old.last_update - new.first_update) > 0:

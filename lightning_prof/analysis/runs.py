@@ -12,12 +12,22 @@ from lightning_prof._phases import STAGE_PHASE
 from lightning_prof._storage import Folder
 from lightning_prof.analysis.liveness import is_gone
 from lightning_prof.analysis.loading import report_of_stage
-from lightning_prof.analysis.restarts import Job, restarted_jobs
+from lightning_prof.analysis.restarts import RestartedJob, restarted_jobs
+from lightning_prof.report.findings import Finding
 from lightning_prof.report.reading import parse_brief
 from lightning_prof.report.schema import Report, report_stem
-from lightning_prof.report.sections import Finding
 
-_OF_THE_SYSTEM = ("module", "parameters", "precision", "strategy", "world_size", "gpu_name", "torch_threads", "torch")
+_OF_THE_SYSTEM = (
+    "script",
+    "module",
+    "parameters",
+    "precision",
+    "strategy",
+    "world_size",
+    "gpu_name",
+    "torch_threads",
+    "torch",
+)
 _OF_THE_SETTINGS = (
     "learning_rate",
     "batch_size",
@@ -51,7 +61,7 @@ class ListedRun:
 class Listing:
     runs: list[ListedRun]  # the oldest first
     skipped: list[str]  # what was wrong with each damaged report
-    jobs: list[Job]  # those that were restarted from a checkpoint
+    jobs: list[RestartedJob]  # those that were restarted from a checkpoint
 
 
 def list_runs(root: str) -> Listing:

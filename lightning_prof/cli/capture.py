@@ -60,7 +60,7 @@ def _answering(job: Job) -> Report:
 
 
 def _ending(sight: Sight) -> str:
-    return "been killed" if sight.is_dead else sight.report.status.replace("interrupted", "been interrupted")
+    return {"killed": "been killed", "interrupted": "been interrupted"}.get(sight.report.status, sight.report.status)
 
 
 def _request(arguments: argparse.Namespace, report: Report) -> CaptureRequest:
@@ -125,9 +125,8 @@ def _follow(job: Job, report: Report, request: CaptureRequest, show: Callable[[i
             raise InputError(f"the job in {job.path} has stopped answering. See `lightning-prof watch`.")
         is_busy = any(not answer.is_done for answer in every.values() if answer.id != request.id)
         asked_at = now if is_busy else asked_at
-        if len(answers) < len(ranks) and heard_at - asked_at > _TAKEN_WITHIN_S + polling_pause_s(
-            report.system.world_size
-        ):
+        patience_s = _TAKEN_WITHIN_S + polling_pause_s(report.system.world_size)
+        if len(answers) < len(ranks) and heard_at - asked_at > patience_s:
             reasons = [warning for warning in report.warnings if CAPTURE_FILE in warning]
             raise InputError(f"the job has not taken the request. {(reasons or ['Another may have replaced it.'])[-1]}")
 

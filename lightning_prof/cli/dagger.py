@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from lightning_prof._errors import InputError
-from lightning_prof.cli.config import load_config
+from lightning_prof.cli.config.loading import load_config
 from lightning_prof.cli.training import add_training_arguments, build, train
 
 _DEFAULT_DIRPATH = "runs/dagger"

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_prof._errors import InputError
-from lightning_prof.cli.config import add_config_arguments, load_config
+from lightning_prof.cli.config.loading import add_config_arguments, load_config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,7 +43,7 @@ def _is_for_lightning_cli(config: dict[str, Any]) -> bool:
 def _from_script(arguments: argparse.Namespace) -> Any:
     from unittest import mock
 
-    from lightning_prof.cli.run import _new_main
+    from lightning_prof.cli.scripts import new_main
     from lightning_prof.preflight.experiments.script import estimate_script
     from lightning_prof.preflight.settings import whole_number
 
@@ -51,7 +51,7 @@ def _from_script(arguments: argparse.Namespace) -> Any:
     devices = None if arguments.devices is None else whole_number("--devices", arguments.devices)
 
     def run_script() -> None:
-        exec(compile(Path(file).read_bytes(), file, "exec", dont_inherit=True), _new_main(name, file, False))
+        exec(compile(Path(file).read_bytes(), file, "exec", dont_inherit=True), new_main(name, file, False))
 
     path = [os.path.dirname(os.path.realpath(file)), *sys.path]
     with mock.patch.multiple(sys, argv=[name, *arguments.arguments], path=path):
@@ -69,7 +69,10 @@ def _check(arguments: argparse.Namespace) -> None:
     if arguments.script is not None and (arguments.config or arguments.override):
         raise InputError(f"give either {arguments.script} or --config. A script's own arguments follow its name.")
     if arguments.script is not None and not os.path.isfile(arguments.script):
-        raise InputError(f"{arguments.script} is not a file. Give the script itself, or a config with --config.")
+        raise InputError(
+            f"{arguments.script} is not a file. Give the script itself, or a config with --config. For a Hugging Face "
+            "model, the config needs two lines, `model: NAME` and `seq_len: 512`."
+        )
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -3,7 +3,7 @@
 import argparse
 
 from lightning_prof._errors import InputError
-from lightning_prof.cli.config import load_config
+from lightning_prof.cli.config.loading import load_config
 from lightning_prof.cli.training import add_training_arguments, build, train
 
 

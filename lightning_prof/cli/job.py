@@ -11,7 +11,7 @@ from typing import NamedTuple
 from lightning_prof._errors import InputError
 from lightning_prof._storage import Folder
 from lightning_prof._units import duration
-from lightning_prof.analysis.liveness import is_gone
+from lightning_prof.analysis.liveness import as_killed, is_gone
 from lightning_prof.analysis.loading import report_of_stage
 from lightning_prof.report.requests import WATCH_FILE, polling_pause_s
 from lightning_prof.report.schema import Report
@@ -26,11 +26,10 @@ class Sight(NamedTuple):
     report: Report
     silent: list[int]  # the ranks that should have answered and did not
     silence: str | None = None  # what is known, if none did
-    is_dead: bool = False
 
     @property
     def is_over(self) -> bool:
-        return self.is_dead or self.report.status != "running"
+        return self.report.status != "running"
 
 
 class Job:
@@ -40,7 +39,9 @@ class Job:
         path = Path(Folder(location).location)
         path = path.parent if _REPORT.fullmatch(path.name) else path
         if not path.is_dir():
-            raise InputError(f"{location} is not a folder. Give the one that holds the job's report.json.")
+            raise InputError(
+                f"{location} is not a folder. Give the one that holds the job's report.json, once it trains."
+            )
         self.path = path
         if not self._changes() and (path / "profile").is_dir():
             self.path = path / "profile"
@@ -90,7 +91,9 @@ class Job:
         if is_answered:
             return Sight(report, silent if report.status == "running" else [])
         if is_dead:
-            return Sight(report, [], f"The job was killed: its process is gone. It last saved{_age(report)}.", True)
+            return Sight(
+                as_killed(report), [], f"The job was killed: its process is gone. It last saved{_age(report)}."
+            )
         silence = f"The job does not answer: it was killed, or it is suspended or frozen. It last saved{_age(report)}."
         return Sight(report, [], silence)
 

@@ -17,9 +17,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from lightning_prof.analysis.liveness import as_killed, is_gone
     from lightning_prof.analysis.loading import find_report
 
     report, folder, source = find_report(arguments.path)
+    shown = as_killed(report) if report.status == "running" and is_gone(report) else report
     if arguments.html is not None:
         from lightning_prof.render.html.page import html_page
 
@@ -28,7 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
             raise InputError(
                 f"--html {page} would replace a JSON file with a web page. Give a name that ends in .html."
             )
-        _write("--html", page, html_page(report, Path(os.path.relpath(folder, page.parent)).as_posix()))
+        _write("--html", page, html_page(shown, Path(os.path.relpath(folder, page.parent)).as_posix()))
     if arguments.speedscope is not None:
         from lightning_prof.render.stacks import speedscope_json
 
@@ -43,7 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         from lightning_prof.render.console.report import print_report
 
-        print_report(report, arguments.html or source)
+        print_report(shown, arguments.html or source)
     return 0
 
 

@@ -14,8 +14,8 @@ from importlib import import_module
 from typing import Any
 
 from lightning_prof._errors import InputError, did_you_mean
-from lightning_prof.cli.config import add_config_arguments
-from lightning_prof.cli.interpolation import Config
+from lightning_prof.cli.config.interpolation import Config
+from lightning_prof.cli.config.loading import add_config_arguments
 
 
 def add_training_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,7 +3,6 @@
 import argparse
 import json
 import math
-import os
 import signal
 import sys
 import tempfile
@@ -16,6 +15,7 @@ from lightning_prof._errors import InputError, did_you_mean
 from lightning_prof._printing import say
 from lightning_prof._secrets import masked_text
 from lightning_prof._units import printable
+from lightning_prof.cli.scripts import add_script_arguments, check_script
 from lightning_prof.tune.display import print_tuning, progress
 from lightning_prof.tune.launcher import Launcher
 from lightning_prof.tune.search import Search
@@ -27,7 +27,6 @@ _OUTPUT_LINES = 60
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [options] (SCRIPT | -m MODULE) [ARGS]"
     parser.add_argument(
         "--budget",
         metavar="SECONDS",
@@ -39,9 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--only", metavar="SETTING", action="append", default=[], help="try no other setting; give it once for each"
     )
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
-    parser.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT is a module's name, as in python -m")
-    parser.add_argument("script", metavar="SCRIPT", help="a Python file; all that follows it is its own")
-    parser.add_argument("arguments", metavar="ARGS", nargs=argparse.REMAINDER).required = False
+    add_script_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -74,10 +71,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _check(arguments: argparse.Namespace) -> None:
-    if not arguments.is_module and not os.path.isfile(arguments.script):
-        raise InputError(
-            f"{arguments.script} is not a file. Give the script itself, as in `lightning-prof tune train.py`."
-        )
+    check_script(arguments, "tune")
     if not 0 < arguments.budget < math.inf:
         raise InputError(f"--budget is {arguments.budget:g}. Give a number of seconds above 0, such as 300.")
     for name in arguments.only:

@@ -21,7 +21,7 @@ def run(arguments: argparse.Namespace) -> int:
             while True:
                 due = time.monotonic() + _FRAME_S
                 sight = job.look(earlier)
-                show(live_frame(sight.report, earlier, sight.silent, sight.silence, sight.is_dead))
+                show(live_frame(sight.report, earlier, sight.silent, sight.silence))
                 if arguments.once or sight.is_over:
                     return 0
                 earlier = sight.report

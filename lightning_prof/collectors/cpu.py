@@ -9,7 +9,7 @@ from lightning_prof.collectors.base import NEVER, Collector
 from lightning_prof.hardware.host import cpus_per_rank
 from lightning_prof.hardware.threads import cpu_seconds, queued_seconds
 from lightning_prof.report.schema import Report
-from lightning_prof.report.sections import CpuUse
+from lightning_prof.report.times import CpuUse
 
 
 @dataclass

@@ -16,7 +16,7 @@ from lightning_prof._origins import FOUNDATIONS, library_of
 from lightning_prof.collectors.base import Collector
 from lightning_prof.recording.timeline import Timeline
 from lightning_prof.report.schema import Report
-from lightning_prof.report.sections import DatasetFacts
+from lightning_prof.report.system import DatasetFacts
 
 _MAX_OBJECTS = 300
 _MAX_DEPTH = 4

@@ -9,7 +9,7 @@ from typing import Any
 from lightning_prof._phases import OWN_WORK
 from lightning_prof.collectors.base import Collector
 from lightning_prof.hardware.device import CudaDevice
-from lightning_prof.hardware.nvml import Gpu, NvmlError
+from lightning_prof.hardware.nvml import GpuSensors, NvmlError
 from lightning_prof.recording.timeline import Timeline
 from lightning_prof.report.gpu import GpuUse, Sensors
 from lightning_prof.report.schema import Report
@@ -25,7 +25,7 @@ class GpuWatch(Collector):
     timeline: Timeline
     device: CudaDevice
     _uuid: str | None = None
-    _gpu: Gpu | None = None
+    _gpu: GpuSensors | None = None
     _readings: int = 0
     _sums: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     _throttled: Counter[str] = field(default_factory=Counter)
@@ -42,7 +42,7 @@ class GpuWatch(Collector):
         if self._uuid is None or timeline.steps_done < timeline.warmup_steps or len(self._why_not) == len(_FIGURES):
             return
         try:
-            self._gpu = self._gpu or Gpu(self._uuid)
+            self._gpu = self._gpu or GpuSensors(self._uuid)
         except NvmlError as error:
             self._why_not = dict.fromkeys(_FIGURES, str(error))
             return

@@ -11,8 +11,9 @@ from lightning_prof.collectors.distributed.flight_recorder import unfinished_col
 from lightning_prof.recording.timeline import Timeline
 from lightning_prof.report.ranks import Hang
 from lightning_prof.report.schema import Report
+from lightning_prof.sampling.places import source_of
 from lightning_prof.sampling.sampler import Sampler
-from lightning_prof.sampling.sites import Site, SiteReader, places_of, source_of
+from lightning_prof.sampling.sites import Site, SiteReader, places_of
 from lightning_prof.sampling.stacks import Stack
 
 HANG_AFTER_S = 5.0

@@ -1,6 +1,5 @@
 """Pauses that come from Python and torch themselves: garbage collection and recompilation."""
 
-import gc
 import sys
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,7 +7,9 @@ from typing import Any
 from lightning_prof.collectors.base import NEVER, Collector
 from lightning_prof.recording.timeline import Timeline
 from lightning_prof.report.schema import Report
-from lightning_prof.report.sections import Recompile
+from lightning_prof.report.times import Recompile
+from lightning_prof.sampling.garbage import CollectionTimer
+from lightning_prof.sampling.places import place_at
 
 _MAX_FUNCTIONS = 20
 
@@ -18,21 +19,20 @@ class GarbageCollections(Collector):
     job = "timing garbage collection"
 
     timeline: Timeline
-    _began: float | None = None
+
+    def __post_init__(self) -> None:
+        self._timer = CollectionTimer(self.timeline.recorder.clock, self._add_to_step)
 
     def start(self) -> None:
-        gc.callbacks.append(self._on_collection)
+        self._timer.start()
 
     def stop(self, error: BaseException | None) -> None:
-        if self._on_collection in gc.callbacks:
-            gc.callbacks.remove(self._on_collection)
+        self._timer.stop()
 
-    def _on_collection(self, moment: str, info: dict[str, int]) -> None:
+    def _add_to_step(self, seconds: float) -> None:
         recorder = self.timeline.recorder
-        if moment == "start":
-            self._began = recorder.clock()
-        elif self._began is not None and recorder.tree.in_step[recorder.current.index]:
-            self.timeline.span.gc_s += recorder.clock() - self._began
+        if recorder.tree.in_step[recorder.current.index]:
+            self.timeline.span.gc_s += seconds
 
 
 @dataclass
@@ -74,7 +74,8 @@ class Recompiles(Collector):
         # A compile id is "frame/attempt". Validation's own graph, made once, is an attempt like any other.
         if not record.entire_frame_compile_time_s or str(record.compile_id).endswith("/0"):
             return
-        name = f"{record.co_name} ({record.co_filename}:{record.co_firstlineno})"[-300:]
+        place = place_at(record.co_filename, record.co_firstlineno, record.co_name)
+        name = f"{place.function} ({place.file}:{place.line})"[-300:]
         if name in self._found or len(self._found) < _MAX_FUNCTIONS:
             entry = self._found.setdefault(name, Recompile(name, count=0))
             entry.count += 1

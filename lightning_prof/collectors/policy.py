@@ -2,7 +2,6 @@
 
 import re
 import sys
-import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,13 +12,14 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
 from lightning_prof._errors import Guard
-from lightning_prof._origins import users_frame
 from lightning_prof._phases import ORACLE_PATTERN, top_of
 from lightning_prof.recording.ledger import Span
+from lightning_prof.recording.listeners import Listener
 from lightning_prof.recording.marks import this_thread
-from lightning_prof.recording.recorder import Listener, Recorder
+from lightning_prof.recording.recorder import Recorder
 from lightning_prof.recording.tree import Node
-from lightning_prof.report.sections import Place
+from lightning_prof.report.lines import Place
+from lightning_prof.sampling.places import calling_place
 from lightning_prof.tensors.batches import count_samples
 
 
@@ -103,15 +103,8 @@ class PolicyWatch(Listener):
         if (batch := _batch_of(args)) and not (is_in_rollout and re.search(ORACLE_PATTERN, path)):
             self._on_call(batch)
             # Reading the stack is dear, so it is done ever more rarely.
-            place = self._calling_place() if self.calls & (self.calls - 1) == 0 else None
+            place = calling_place(self._home()) if self.calls & (self.calls - 1) == 0 else None
             self._latest = NetworkCall(batch, self._recorder.last, torch.is_grad_enabled(), is_in_rollout, place)
-
-    def _calling_place(self) -> Place | None:
-        frames = list(traceback.walk_stack(sys._getframe()))
-        if (index := users_frame([frame.f_code.co_filename for frame, _ in frames], self._home())) is None:
-            return None
-        frame, line = frames[index]
-        return Place(frame.f_code.co_filename, line, frame.f_code.co_name)
 
 
 def _only_passes_on(module: Any) -> bool:

@@ -45,11 +45,10 @@ class RolloutWatch(Collector):
         self._call: _Call | None = None
         self._call_ended_at: float | None = None
         self._policy_batch = 0
-        self._updates_at_start = self._rounds = 0
+        self._rounds = 0
         self._round_began_at: int | None = None
 
     def start(self) -> None:
-        self._updates_at_start = self._updates()
         if self._detects_envs:
             self._undo.callback(self._policy.stop)
             self._undo.enter_context(watching_environments())
@@ -64,8 +63,8 @@ class RolloutWatch(Collector):
 
     def describe(self, report: Report) -> None:
         if "rollout" in report.phases or ENV_STEPS in self._counters.totals():
-            policy, updates = self._policy, self._updates() - self._updates_at_start
-            report.rollouts = rollouts = Rollouts(updates, self._rounds or None)
+            policy = self._policy
+            report.rollouts = rollouts = Rollouts(self._updates(), self._rounds or None)
             if policy.has_given_way:
                 report.unmeasured["rollouts.policy_batch"] = (
                     "the policy is not watched in a run that uses torch.compile"

@@ -1,7 +1,8 @@
 """Describes the machine, the model and the loop's settings."""
 
-import math
+import os
 import platform
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,10 +12,11 @@ from torch.nn.parameter import is_lazy
 
 from lightning_prof.collectors.base import NEVER, Collector, Model
 from lightning_prof.collectors.distributed.sharing import ranks_per_batch
+from lightning_prof.collectors.optimizers import dense_embedding, learning_rate, unfused_optimizer
 from lightning_prof.hardware.device import CudaDevice, Device
 from lightning_prof.hardware.host import usable_cpus
 from lightning_prof.report.schema import Report
-from lightning_prof.report.sections import Settings, System
+from lightning_prof.report.system import Settings, System
 
 _LOADER_SETTINGS = {"batch_size": int, "num_workers": int, "persistent_workers": bool, "pin_memory": bool}
 _VALIDATION_SETTINGS = {"num_workers": int, "persistent_workers": bool}
@@ -32,14 +34,8 @@ def describe_system(device: Device, world_size: int) -> System:
         gpu_name=device.name(),
         gpu_memory_bytes=device.total_bytes() if isinstance(device, CudaDevice) else None,
         world_size=world_size,
+        script=os.path.basename(getattr(sys.modules.get("__main__"), "__file__", None) or "") or None,
     )
-
-
-def _learning_rate(optimizers: Sequence[Any]) -> float | None:
-    """That of the first group, as it was before any scheduler changed it."""
-    group: dict[str, Any] = next((group for optimizer in optimizers for group in optimizer.param_groups), {})
-    rate = group.get("initial_lr", group.get("lr"))
-    return float(rate) if isinstance(rate, int | float) and math.isfinite(rate) else None
 
 
 @dataclass
@@ -81,7 +77,10 @@ class SystemFacts(Collector):
             self.system.trainable_parameters = sum(one.numel() for one in parameters if one.requires_grad)
         if self.world_size > 1:
             self.system.ranks_per_batch = ranks_per_batch(self.model, self.loaders(), self.world_size)
-        self.settings.learning_rate = self.settings.learning_rate or _learning_rate(self.model.optimizers())
+        if optimizers := self.model.optimizers():
+            self.settings.learning_rate = self.settings.learning_rate or learning_rate(optimizers)
+            self.settings.unfused_optimizer = unfused_optimizer(optimizers)
+            self.settings.dense_embedding = dense_embedding(self.model)
         self._read_loader(self.loaders(), _LOADER_SETTINGS, "")
         self._read_loader(self.validation_loaders(), _VALIDATION_SETTINGS, "val_")
 

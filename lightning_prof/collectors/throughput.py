@@ -1,15 +1,14 @@
-"""Samples and tokens a second, and the step's logger metrics."""
+"""Counts the samples and tokens of each batch."""
 
 import math
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 from lightning_prof._errors import Guard
 from lightning_prof.collectors.base import NEVER, Collector
-from lightning_prof.recording.ledger import Span, Work
-from lightning_prof.recording.timeline import Timeline
+from lightning_prof.recording.ledger import Span
 from lightning_prof.report.schema import Report
 from lightning_prof.tensors.batches import count_samples, count_tokens, find_sample_axis, full_batch_size
 
@@ -81,27 +80,3 @@ class TokenCount(Collector):
             report.unmeasured["steps.tokens_per_s"] = f"{self.job} failed"
         elif report.steps.mean_s and report.steps.tokens_per_s is None:
             report.unmeasured["steps.tokens_per_s"] = "the batches have no input_ids; pass tokens_fn"
-
-
-@dataclass
-class StepMetrics(Collector):
-    job = "logging step times"
-
-    timeline: Timeline
-    batches_a_step: Callable[[], float]
-    _timed: Work = field(default_factory=Work)
-    _unseen: Work = field(default_factory=Work)
-    _untimed: Work = field(default_factory=Work)
-
-    def add_metrics(self, metrics: dict[str, float]) -> None:
-        ledger = self.timeline.ledger
-        timed, untimed = ledger.timed.since(self._timed), ledger.untimed.since(self._untimed)
-        unseen_s = ledger.unseen.since(self._unseen).step_s
-        self._timed, self._untimed, self._unseen = ledger.timed.copy(), ledger.untimed.copy(), ledger.unseen.copy()
-        work = timed if timed.steps else untimed
-        if not work.steps:
-            return  # the device has not finished a step since the last call
-        metrics["prof/step_time_s"] = work.step_s / work.steps
-        for name, count in (("prof/samples_per_s", work.samples), ("prof/tokens_per_s", work.tokens)):
-            if count and work.step_s > unseen_s:
-                metrics[name] = count * self.batches_a_step() / (work.step_s - unseen_s)

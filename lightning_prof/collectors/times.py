@@ -10,7 +10,7 @@ from lightning_prof.recording.rows import plus
 from lightning_prof.recording.series import Series
 from lightning_prof.recording.tree import PhaseTree
 from lightning_prof.report.schema import Report
-from lightning_prof.report.sections import Block, Iterations, Phase, SlowStep, Stalls, Steps, StepWork
+from lightning_prof.report.times import Block, Iterations, Phase, SlowStep, Stalls, Steps, StepWork
 
 _SLOWEST_SHOWN = 10
 _NOTABLE_HOOK_SHARE = 0.001

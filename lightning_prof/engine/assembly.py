@@ -30,11 +30,12 @@ from lightning_prof.collectors.memory.breakdown import GradientCount, MemoryBrea
 from lightning_prof.collectors.memory.max_batch import MaxBatchSearch
 from lightning_prof.collectors.memory.phase_peaks import PhasePeaks
 from lightning_prof.collectors.memory.snapshot import MemorySnapshot
-from lightning_prof.collectors.phases import MarkedMethods, PhaseMetrics
+from lightning_prof.collectors.methods import MarkedMethods
+from lightning_prof.collectors.metrics import PhaseMetrics, StepMetrics
 from lightning_prof.collectors.progress.time_left import TimeLeft
 from lightning_prof.collectors.rollouts import RolloutWatch
 from lightning_prof.collectors.system import SystemFacts
-from lightning_prof.collectors.throughput import SampleCount, StepMetrics, TokenCount
+from lightning_prof.collectors.throughput import SampleCount, TokenCount
 from lightning_prof.engine.loop import Loop
 from lightning_prof.engine.options import DEFAULT_WINDOW_STEPS, Options
 from lightning_prof.engine.plan import Plan

@@ -12,7 +12,7 @@ from lightning_prof.collectors.extra_pass import Replay
 from lightning_prof.collectors.progress.goodput import Origin
 from lightning_prof.collectors.progress.time_left import Length
 from lightning_prof.report.schema import Stage
-from lightning_prof.report.sections import Settings, System
+from lightning_prof.report.system import Settings, System
 
 
 class Ranks(NamedTuple):

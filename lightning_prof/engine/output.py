@@ -1,17 +1,17 @@
 """Where a run's files go, and how its report is saved and shown."""
 
-import os
-import re
 import threading
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from lightning_prof._errors import Guard
-from lightning_prof._storage import Folder
+from lightning_prof._storage import Folder, absolute
 from lightning_prof.analysis.loading import saved_ranks
 from lightning_prof.analysis.ranks.merge import Source, at_hand, merge_ranks
+from lightning_prof.engine.archive import archive, saved_by_other_ranks
 from lightning_prof.engine.loop import Ranks
 from lightning_prof.engine.ranks import ReportExchange
 from lightning_prof.report.captures import Artifact
@@ -28,8 +28,7 @@ class Output:
     def __init__(self, location: str, stage: str, ranks: Ranks, guard: Guard) -> None:
         self._stage: str = stage
         self._ranks, self._guard = ranks, guard
-        # The path is made absolute, since the run may change directory.
-        self.location = location if "://" in location else os.path.abspath(os.path.expanduser(location))
+        self.location = absolute(location)
         self._inner_runs = 0
         outer = next((one for one in list(_open) if (one.location, one._stage) == (self.location, stage)), None)
         if outer is not None:  # such as a linear probe that is fitted inside a fit
@@ -68,16 +67,20 @@ class Output:
             self._guard.call(_MERGING, self._exchange.join, rank)
             if barrier() and local_rank == 0 and rank != 0:  # it finds files only on a disk of its own
                 self._guard.call(self._job, self._move_earlier_run)
+        if world_size > 1:
+            self._guard.call(self._job, self._move_own_earlier_report)
 
     def _move_earlier_run(self) -> None:
-        folder = self.folder
+        folder, (rank, _, world_size, _) = self.folder, self._ranks
         folder.create()
         self._created = folder.is_local
-        pattern = rf"{report_stem(self._stage)}((-rank\d+)?\.json|\.html|-files|-inner)"
-        if earlier := [name for name in folder.names() if re.fullmatch(pattern, name)]:
-            number = 1 + max((int(name) for name in folder.names("previous") if name.isdecimal()), default=0)
-            for name in earlier:
-                folder.move(name, f"previous/{number}/{name}")
+        current = partial(saved_by_other_ranks, folder, self._stage, rank) if world_size > 1 else set
+        archive(folder, self._stage, lambda names: names - current())
+
+    def _move_own_earlier_report(self) -> None:
+        """Rank 0 may be late, or on another disk, or not profiled at all."""
+        if self.folder.is_file(self._own_name):
+            archive(self.folder, self._stage, {self._own_name}.intersection)
 
     def write(self, name: str, content: bytes) -> bool:
         return self._guard.call(self._job, self._write, name, content)

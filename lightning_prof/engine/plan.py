@@ -1,10 +1,10 @@
 """Makes one plan of the options of all of a run's callbacks."""
 
-import os
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from lightning_prof._errors import Guard, InputError
+from lightning_prof._storage import absolute
 from lightning_prof.engine.options import DEFAULT_WINDOW_STEPS, Kind, Options
 
 _Options = TypeVar("_Options", bound=Options)
@@ -71,6 +71,4 @@ def _agreed(requested: Sequence[Options], name: str, default: Any) -> Any:
 
 
 def _comparable(value: object) -> object:
-    if isinstance(value, str):
-        return value.rstrip("/") if "://" in value else os.path.abspath(os.path.expanduser(value))
-    return value
+    return absolute(value) if isinstance(value, str) else value

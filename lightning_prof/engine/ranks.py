@@ -14,7 +14,7 @@ import torch.distributed as distributed
 
 from lightning_prof.analysis.ranks.merge import Parser, Source, at_hand
 from lightning_prof.report.schema import Report, to_json
-from lightning_prof.report.sections import Iterations
+from lightning_prof.report.times import Iterations
 
 WAIT_FOR_RANKS_S = 60.0
 _WAIT_FOR_ABSENT_RANKS_S = 2.0  # a rank that has not started its run by the end of rank 0's is likely not profiled

@@ -36,10 +36,11 @@ from lightning_prof.engine.wandb_run import WandbPublisher
 from lightning_prof.hardware.device import open_device
 from lightning_prof.recording.recorder import Recorder
 from lightning_prof.recording.timeline import Timeline
+from lightning_prof.report.findings import Failure
 from lightning_prof.report.requests import Process
 from lightning_prof.report.schema import Report, Status
-from lightning_prof.report.sections import Failure, Settings
-from lightning_prof.sampling.sites import source_of
+from lightning_prof.report.system import Settings
+from lightning_prof.sampling.places import source_of
 
 clock: Callable[[], float] = time.perf_counter  # tests put a clock of their own here
 
@@ -134,24 +135,10 @@ class Run:
         """
         if self._finished:
             return False
-        failure = None
-        if error is not None:
-            step, logger_step, phase = at or self.position()
-            phase = self.timeline.recorder.phase_of(error) or phase
-            failure = Failure(
-                type(error).__name__,
-                masked_text(message_of(error))[:1000],
-                step,
-                logger_step,
-                phase,
-                is_out_of_memory(error),
-                self._loop.ranks.rank,
-                time.time(),
-                is_consequence(error),
-            )
-            if self._device.is_cuda and self.has_started:  # ending a capture waits for the device, which may hang
-                self.output.claim(None)
-                self._save(status or _status_after(error), failure)
+        failure = None if error is None else self._failure(error, at or self.position())
+        if failure and self._device.is_cuda and self.has_started:
+            self.output.claim(None)  # ending a capture waits for the device, which may hang
+            self._save(status or _status_after(error), failure)
         self.stop(error)
         if error is not None:
             self.output.claim(None)
@@ -159,6 +146,19 @@ class Run:
             together = error is None and status is None
             self.guard.call("making the report", self._deliver, status or _status_after(error), failure, together)
         return True
+
+    def _failure(self, error: BaseException, at: Position) -> Failure:
+        return Failure(
+            type=type(error).__name__,
+            message=masked_text(message_of(error))[:1000],
+            step=at.step,
+            logger_step=at.logger_step,
+            phase=self.timeline.recorder.phase_of(error) or at.phase,
+            out_of_memory=is_out_of_memory(error),
+            rank=self._loop.ranks.rank,
+            raised_at=time.time(),
+            is_consequence=is_consequence(error),
+        )
 
     def stop(self, error: BaseException | None) -> None:
         """Stop recording, and release all that the collectors hold."""
@@ -193,9 +193,9 @@ class Run:
 
     def show(self) -> None:
         """A rank other than the first speaks only of an error of its own."""
-        if (report := self.report) is not None and (
-            report.rank == 0 or (report.error and not report.error.is_consequence)
-        ):
+        if (report := self.report) is None:
+            return
+        if report.rank == 0 or (report.error and not report.error.is_consequence):
             self.guard.call("printing the report", self.output.show, report, history.of_this_process.is_news(report))
 
     def save_running(self) -> None:

@@ -14,7 +14,7 @@ class NvmlError(Exception):
     """Its text says why a figure cannot be read."""
 
 
-class Gpu:
+class GpuSensors:
     """Each method may raise `NvmlError`."""
 
     def __init__(self, uuid: str) -> None:

@@ -106,11 +106,13 @@ def estimate_hf(config: Mapping[str, Any], gpu: str | None = None) -> Estimate:
             notes.append("The quantization_config in config.json: set quantization to estimate a quantized run.")
         training = TrainingJob(job.model, model.module, Batch(model.batch()))
         try:
-            return _estimate(training, job.setup, *target, auto_batch_size=job.auto_batch_size, notes=notes)
+            result = _estimate(training, job.setup, *target, auto_batch_size=job.auto_batch_size, notes=notes)
         except InputError as error:
             if too_long and error.__cause__:  # the model itself failed
                 raise InputError(f"{too_long}. Lower seq_len.") from error
             raise
+    result.traced.append(f"The head and the loss of transformers' AutoModelFor{model.task}.")
+    return result
 
 
 def _target(name: str | None) -> tuple[Gpu | None, str]:
@@ -162,6 +164,8 @@ def _estimate(
 
     speed, no_speed = _fit_on(gpu, trace, used, setup, tokens) if gpu else (None, [])
     left_out += no_speed
+    if tokens:
+        left_out.insert(0, f"Samples of more than {tokens:,.0f} tokens, which is the length that was traced.")
     if gpu and not _can_run(gpu, setup):
         left_out.append(f"Whether it runs at all: {gpu.name} has no bf16 units. Use 16-mixed or 16-true on it.")
     large_enough = [each for each in all_gpus() if cuda and used.fits(each.memory_bytes)]

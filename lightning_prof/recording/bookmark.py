@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from lightning_prof._phases import is_within
 from lightning_prof.recording.recorder import Recorder
 from lightning_prof.recording.rows import minus
 
@@ -22,7 +23,7 @@ class Bookmark:
     def refile(self, old: str, new: str) -> None:
         """File what `old` and the phases below it have gained since this instant under `new`."""
         tree, moves = self._recorder.tree, []
-        for node in [node for node in tree.nodes if f"{node.path}/".startswith(f"{old}/")]:
+        for node in [node for node in tree.nodes if is_within(node.path, old)]:
             gained_calls = node.calls - (self._calls[node.index] if node.index < len(self._calls) else 0)
             if gained_calls or node.path == old or node in self._recorder.open_phases():
                 target = tree.resolve(new + node.path.removeprefix(old), node, automatic=True)
@@ -30,14 +31,9 @@ class Bookmark:
                 target.calls += gained_calls if target.parent else 0
                 moves.append((node.index, target.index))
         self._recorder.edit_rows(self._mover(moves, len(tree.nodes)))
-        self._move_sightings(dict(moves))
-
-    def _move_sightings(self, moves: dict[int, int]) -> None:
-        sightings = self._recorder.sightings
-        if sightings and sightings[-1].since >= self._made_at:
-            for sighting in list(sightings):  # the sampler may add to them meanwhile
-                if sighting.since >= self._made_at:
-                    sighting.index = moves.get(sighting.index, sighting.index)
+        targets = dict(moves)
+        for sighting in self._recorder.sightings_since(self._made_at):
+            sighting.index = targets.get(sighting.index, sighting.index)
 
     def _mover(self, moves: list[tuple[int, int]], length: int) -> Callable[[list[float]], None]:
         def move(row: list[float]) -> None:

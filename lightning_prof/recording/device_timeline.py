@@ -8,7 +8,8 @@ from typing import Any
 from lightning_prof.hardware.device import CudaDevice, Device
 from lightning_prof.recording.device_queue import Exposure, Lag
 from lightning_prof.recording.ledger import Ledger, Span
-from lightning_prof.recording.recorder import Listener, Recorder
+from lightning_prof.recording.listeners import Listener
+from lightning_prof.recording.recorder import Recorder
 from lightning_prof.recording.rows import plus
 from lightning_prof.recording.tree import Node
 

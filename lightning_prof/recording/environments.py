@@ -15,8 +15,8 @@ import wrapt
 from torch.compiler import is_dynamo_compiling
 
 from lightning_prof._patches import Patches
+from lightning_prof.recording.listeners import EnvWatch
 from lightning_prof.recording.marks import this_thread
-from lightning_prof.recording.recorder import EnvWatch
 
 # Each base class by its module, and whether one of its steps is a step of each of `num_envs` environments.
 _BASES = (

@@ -13,7 +13,7 @@ from lightning_prof.recording.distribution import Distribution
 from lightning_prof.recording.rows import minus, plus
 from lightning_prof.recording.series import Series, Stretch
 from lightning_prof.recording.tree import PhaseTree
-from lightning_prof.report.sections import Place
+from lightning_prof.report.lines import Place
 
 KEPT_STEPS = 200
 _SUMMED_AT_ONCE = 64  # between steps the caches are cold, so summing in batches is several times cheaper

@@ -4,78 +4,18 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from threading import RLock
-from typing import Any, Protocol
 
 from lightning_prof._errors import Guard
-from lightning_prof._phases import EVALUATION, top_of
+from lightning_prof._phases import top_of
 from lightning_prof.recording.counters import Counters
+from lightning_prof.recording.frames import Frame, Opener
 from lightning_prof.recording.ledger import Ledger, Span
+from lightning_prof.recording.listeners import EnvWatch, Listener
 from lightning_prof.recording.tree import Node, PhaseTree
 
 MAX_DEPTH = 64
 _MAX_KEPT_FRAMES = 8192
 MAX_SIGHTINGS = 512
-
-
-class Opener(Protocol):
-    """What opens a phase: a `with` block, a `range_push` or one of the loop's own actions."""
-
-    name: str
-    automatic: bool
-    pushed: bool
-    floating: bool  # it need not nest with the user's phases, as a plain loop's `forward` does not
-
-    def name_inside(self, node: Node) -> str: ...
-
-
-class Listener:
-    """Is told of each phase boundary, just before the host clock is read."""
-
-    job = "following phases"
-
-    def entered(self, node: Node) -> None:
-        pass
-
-    def left(self, node: Node) -> None:
-        pass
-
-    def cut(self, span: Span) -> None:
-        pass
-
-    def refiled(self, node: Node) -> None:
-        """The time since the last boundary belongs to `node`. The open phase goes on."""
-
-    def edit_row(self, edit: Callable[[list[float]], None]) -> None:
-        """A listener that keeps a row of its own must call `edit` on it, as it stands at this instant."""
-
-
-class EnvWatch(Protocol):
-    """Is told of each call of an environment's `step` and `reset`."""
-
-    def follows(self, name: str) -> bool: ...
-
-    def call_begins(self, name: str, envs: int) -> Any: ...
-
-    def call_ended(self, token: Any, result: Any, error: BaseException | None) -> None: ...
-
-
-class Frame:
-    """An open phase, and the one that it interrupted. Frames are kept, so a loop finds each of its own in one step."""
-
-    __slots__ = ("depth", "evaluation", "excess", "index", "inner", "is_call", "node", "opener", "outer")
-
-    def __init__(self, node: Node, opener: Opener | None = None, outer: "Frame | None" = None) -> None:
-        self.node = node
-        self.index = node.index
-        self.opener = opener
-        self.outer = outer or self
-        self.depth: int = outer.depth + 1 if outer else 0
-        # The evaluation that this is part of. A hook inside one has a path of its own, which does not say so.
-        top = top_of(node.path)
-        self.evaluation: str | None = top if top in EVALUATION else outer.evaluation if outer else None
-        self.is_call = int(node is not self.outer.node)  # a phase that is opened inside itself goes on
-        self.inner: dict[Opener, Frame] = {}
-        self.excess = 0  # a frame with no opener stands for all the phases opened past `MAX_DEPTH`
 
 
 @dataclass(slots=True)
@@ -185,13 +125,17 @@ class Recorder:
         """Make a boundary, and file the time since the last as if `opener` had been entered for it."""
         frame = self.frame if opener is None else self.frame.inner.get(opener) or self._new_frame(opener)
         self._notify("refiled", frame.node)
-        if self.sightings and self.sightings[-1].since >= self.last:
-            for sighting in list(self.sightings):  # the sampler may add to them meanwhile
-                sighting.index = frame.index if sighting.since >= self.last else sighting.index
+        for sighting in self.sightings_since(self.last):
+            sighting.index = frame.index
         now = self.clock()
         self.row[frame.index] += now - self.last
         self.last = now
         frame.node.calls += is_call
+
+    def sightings_since(self, boundary: float) -> list[Sighting]:
+        if not self.sightings or self.sightings[-1].since < boundary:
+            return []
+        return [one for one in list(self.sightings) if one.since >= boundary]  # the sampler may add to them meanwhile
 
     def edit_rows(self, edit: Callable[[list[float]], None]) -> None:
         """Call `edit` on the open span's row, on the host's timeline and on the device's."""

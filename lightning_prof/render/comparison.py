@@ -3,11 +3,11 @@
 from typing import NamedTuple
 
 from lightning_prof._units import duration, size
-from lightning_prof.analysis.comparison import Change, Comparison
+from lightning_prof.analysis.comparison import Change, ChangedLine, Comparison
 from lightning_prof.render.phase_rows import phase_rows
 from lightning_prof.render.table import Column, Row, Table, Tone
 from lightning_prof.render.wording import line_label
-from lightning_prof.report.sections import Phase
+from lightning_prof.report.times import Phase
 
 _MAX_PHASES = 24
 _DEEPEST_INDENT = 6
@@ -64,9 +64,12 @@ def comparison_table(comparison: Comparison, whole_paths: bool = False) -> Table
     return Table(_columns(f"Time {_for_each(comparison)}"), rows)
 
 
-def slower_line_table(comparison: Comparison) -> Table[Compared]:
-    rows = [Row(_compared_time(line_label(line.place, line.source), line.change), "bad") for line in comparison.lines]
-    return Table(_columns(f"Slower lines, time {_for_each(comparison)}"), rows).without("interval")
+def line_tables(comparison: Comparison) -> list[Table[Compared]]:
+    def table(title: str, lines: list[ChangedLine], tone: Tone) -> Table[Compared]:
+        rows = [Row(_compared_time(line_label(line.place, line.source), line.change), tone) for line in lines]
+        return Table(_columns(f"{title}, time {_for_each(comparison)}"), rows).without("interval")
+
+    return [table("Slower lines", comparison.lines, "bad"), table("Faster lines", comparison.faster_lines, "good")]
 
 
 def verdict(comparison: Comparison) -> str:

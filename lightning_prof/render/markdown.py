@@ -4,7 +4,7 @@ import re
 
 from lightning_prof._units import printable
 from lightning_prof.analysis.comparison import Comparison
-from lightning_prof.render.comparison import Compared, comparison_table, slower_line_table, verdict
+from lightning_prof.render.comparison import Compared, comparison_table, line_tables, verdict
 from lightning_prof.render.table import Table
 
 
@@ -26,6 +26,6 @@ def _table(table: Table[Compared]) -> str:
 
 
 def comparison_markdown(comparison: Comparison) -> str:
-    tables = (slower_line_table(comparison), comparison_table(comparison, whole_paths=True))
+    tables = (*line_tables(comparison), comparison_table(comparison, whole_paths=True))
     parts = [f"**{verdict(comparison)}**", *(_table(table) for table in tables if table.rows)]
     return "\n\n".join([*parts, *(f"> {_literal(warning)}" for warning in comparison.warnings)]) + "\n"

@@ -3,8 +3,8 @@
 import math
 from typing import NamedTuple
 
-from lightning_prof._phases import TOP_LEVEL, leaf_of, parent_of, top_of
-from lightning_prof.report.sections import Phase
+from lightning_prof._phases import STAGE_PHASE, TOP_LEVEL, leaf_of, parent_of, top_of
+from lightning_prof.report.times import Phase
 
 _STEP_ORDER = ("data", "transfer", "forward", "backward", "clip", "optimizer", "zero_grad", "scheduler")
 _ALWAYS_SHOWN = {f"gradient/{name}" for name in ("data", "forward", "backward", "optimizer")}
@@ -31,7 +31,7 @@ def _interest(path: str, phase: Phase) -> float:
 def _turn(path: str) -> int:
     """A phase's fixed place among its siblings. Those without one come last."""
     parent, name = parent_of(path), leaf_of(path)
-    order = TOP_LEVEL if not parent else _STEP_ORDER if parent in TOP_LEVEL[1:5] else ()
+    order = TOP_LEVEL if not parent else _STEP_ORDER if parent in STAGE_PHASE.values() else ()
     return order.index(name) if name in order else len(order)
 
 

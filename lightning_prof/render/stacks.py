@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterator
 
 from lightning_prof._units import line_name
+from lightning_prof.report.lines import Place, Samples
 from lightning_prof.report.schema import Report
-from lightning_prof.report.sections import Place, Samples
 
 _MAX_STACKS = 1000
 _MAX_DEPTH = 48

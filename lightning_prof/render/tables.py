@@ -14,10 +14,12 @@ from lightning_prof.render.phase_rows import PhaseRow, phase_rows
 from lightning_prof.render.rollout_tables import count_table, rollout_table
 from lightning_prof.render.table import Column, Row, Table, Tone
 from lightning_prof.render.wording import finding_text, line_label, place_name, rank_count, step_facts, troubles
+from lightning_prof.report.findings import Finding
+from lightning_prof.report.lines import Line
 from lightning_prof.report.ranks import Rank
 from lightning_prof.report.schema import Report
-from lightning_prof.report.sections import Finding, Line, SlowStep
 from lightning_prof.report.shares import steady_total, timeline_seconds
+from lightning_prof.report.times import SlowStep
 
 _PHASE_TONES: dict[str, Tone] = {"rollout": "rollout", "gradient": "gradient"}
 _DEEPEST_INDENT = 8

@@ -3,12 +3,14 @@
 from lightning_prof._units import amount, counted, duration, flops, line_name, rank_names, size, small_amount, step_name
 from lightning_prof.analysis.findings.hangs import explain_pause
 from lightning_prof.report.captures import Capture
+from lightning_prof.report.findings import Finding
 from lightning_prof.report.gpu import GpuUse, Sensors
+from lightning_prof.report.lines import Place
 from lightning_prof.report.progress import Progress
 from lightning_prof.report.ranks import AllRanks
 from lightning_prof.report.schema import Report
-from lightning_prof.report.sections import Finding, Place, System
 from lightning_prof.report.shares import steady_total
+from lightning_prof.report.system import System
 
 
 def present(*phrases: object) -> list[str]:
@@ -36,8 +38,10 @@ def hardware_facts(system: System) -> list[str]:
 
 def model_facts(system: System) -> list[str]:
     frozen = system.trainable_parameters not in (None, system.parameters)
+    # With no model's name, the count is of what the optimizers hold.
+    counted_ones = "trained parameters" if system.loop == "plain" and system.module is None else "parameters"
     return present(
-        None if system.parameters is None else f"{amount(system.parameters)} parameters",
+        None if system.parameters is None else f"{amount(system.parameters)} {counted_ones}",
         f"{amount(system.trainable_parameters)} trainable" if frozen else None,
         system.precision,
         ", ".join(present(system.strategy, f"{system.world_size} ranks")) if system.world_size > 1 else None,
@@ -52,9 +56,8 @@ def troubles(report: Report) -> dict[str, str]:
     """Why the run stopped, or where it is stuck."""
     found = {}
     if (error := report.error) is not None:
-        where = {None: " during set-up", "other": ""}.get(error.phase, f" in {error.phase}") + _at_step(
-            error.step, error.logger_step
-        )
+        where = {None: " during set-up", "other": ""}.get(error.phase, f" in {error.phase}")
+        where += _at_step(error.step, error.logger_step)
         what = "Out of memory" if error.out_of_memory else error.type
         rank = f" on rank {error.rank}" if error.rank is not None and report.system.world_size > 1 else ""
         found["Stopped"] = f"{what}{rank}{where}" + (f": {error.message[:150]}" if error.message else "")

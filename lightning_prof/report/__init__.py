@@ -1,1 +1,1 @@
-"""The Report: its sections, and how it is written and read. Private, and free of torch."""
+"""The Report and its sections. Attribute names are the keys of report.json, and docstrings make docs/reference.md."""

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from lightning_prof.report.sections import Place
+from lightning_prof.report.lines import Place
 
 
 @dataclass

@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 
 from lightning_prof.report.gpu import Sensors
+from lightning_prof.report.lines import Line, Place
 from lightning_prof.report.memory import Memory
-from lightning_prof.report.sections import Line, Phase, Place, Stalls, Steps
+from lightning_prof.report.times import Phase, Stalls, Steps
 
 
 @dataclass

@@ -6,28 +6,16 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from lightning_prof.report.captures import Artifact, Capture
+from lightning_prof.report.findings import Failure, Finding
 from lightning_prof.report.gpu import GpuUse
+from lightning_prof.report.lines import Line, Samples
 from lightning_prof.report.memory import Memory
 from lightning_prof.report.progress import Progress
 from lightning_prof.report.ranks import AllRanks, Hang, Rank
 from lightning_prof.report.requests import Answer, Process
 from lightning_prof.report.rollouts import Count, Rollouts
-from lightning_prof.report.sections import (
-    Block,
-    CpuUse,
-    Failure,
-    Finding,
-    Iterations,
-    Line,
-    Phase,
-    Recompile,
-    Samples,
-    Settings,
-    Stalls,
-    Steps,
-    StepWork,
-    System,
-)
+from lightning_prof.report.system import Settings, System
+from lightning_prof.report.times import Block, CpuUse, Iterations, Phase, Recompile, Stalls, Steps, StepWork
 
 SCHEMA = 1
 MAX_ARTIFACTS = 1000

@@ -1,7 +1,8 @@
 """Sums over a report's phases, and a rank's share of the CPUs."""
 
 from lightning_prof._phases import WAITING_FOR_RANKS, parent_of
-from lightning_prof.report.sections import Phase, System
+from lightning_prof.report.system import System
+from lightning_prof.report.times import Phase
 
 
 def timeline_seconds(phases: dict[str, Phase]) -> float:

@@ -15,7 +15,8 @@ from itertools import takewhile
 from types import BuiltinFunctionType, CodeType, ModuleType
 
 from lightning_prof._origins import library_of
-from lightning_prof.report.sections import Place
+from lightning_prof.report.lines import Place
+from lightning_prof.sampling.places import place_at
 
 _CALLS = ("CALL", "PRECALL")
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
@@ -44,7 +45,7 @@ class Function:
         if offset not in self._places:
             # Some jumps have no line of their own, and belong to the one before them.
             lines = [line for start, _, line in self.code.co_lines() if start <= offset and line]
-            self._places[offset] = Place(self.file, lines[-1] if lines else self.code.co_firstlineno, self._owner)
+            self._places[offset] = place_at(self.file, lines[-1] if lines else self.code.co_firstlineno, self._owner)
         return self._places[offset]
 
     def is_entered_at(self, offset: int) -> bool:

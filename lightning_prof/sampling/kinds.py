@@ -37,7 +37,7 @@ def kind_of_file(file: str) -> Kind | None:
 
 
 def is_garbage_collection(innermost: Function, native_call: str | None) -> bool:
-    """An automatic collection ends in the callback that times it, where the sampler gets its turn."""
+    """An automatic collection ends in the profiler's callback, where the sampler gets its turn."""
     return native_call == "gc.collect" or (innermost.library == PROFILER and innermost.name == "_on_collection")
 
 

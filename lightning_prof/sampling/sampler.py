@@ -5,12 +5,14 @@ from collections import deque
 from collections.abc import Callable, Collection
 from contextlib import closing
 from itertools import count
+from time import perf_counter
 from typing import Any, Literal, NamedTuple
 
 from lightning_prof._atomic import Step, at_once
 from lightning_prof._errors import Guard
 from lightning_prof._origins import PROFILER
 from lightning_prof.hardware.threads import State, StateProbe, wake_precisely
+from lightning_prof.sampling.garbage import CollectionTimer
 from lightning_prof.sampling.neighbours import Neighbours, autograds_stack
 from lightning_prof.sampling.sites import Site
 from lightning_prof.sampling.stacks import Stack, StackReading, read_stack
@@ -24,6 +26,7 @@ _PROBE_EVERY = 4  # a probe costs twice what the rest of a sample does
 _SAMPLES_AFTER_A_WAIT = 8
 _AWAITED_KEPT = 16
 _HELD_UP_S = 0.02
+_LONG_COLLECTION_S = 0.05
 
 # A rival is a thread that competes for the GIL. Its time runs beside training's, and not in place of it.
 Where = Literal["main", "thread", "worker", "rival"]
@@ -52,6 +55,7 @@ class Sampler:
         """`entry_functions` are the loop's outermost, where they are a library's."""
         self.samples: deque[Sample] = deque(maxlen=_MAX_UNREAD)
         self.awaited: deque[Sample] = deque(maxlen=_AWAITED_KEPT)  # the latest from others, while training waits
+        self.longest_collection: Sample | None = None
         self.locator = Locator(tuple, lambda _: None)
         self.home: Callable[[], tuple[str, ...]] = tuple
         self.guard = guard
@@ -89,7 +93,19 @@ class Sampler:
         return _state_of(self._native_id)
 
     def _run(self) -> None:
-        self.guard.call(JOB, self._sample_until_stopped)
+        collections = CollectionTimer(perf_counter, self._note_collection)
+        collections.start()
+        try:
+            self.guard.call(JOB, self._sample_until_stopped)
+        finally:
+            collections.stop()
+
+    def _note_collection(self, seconds: float) -> None:
+        """Keep the longest. It would have come sooner or later, so no phase is to blame for it."""
+        if seconds <= (self.longest_collection.seconds if self.longest_collection else _LONG_COLLECTION_S):
+            return
+        stack, locator = read_stack(self._ident, self._entry_functions), self.locator
+        self.longest_collection = Sample(stack, seconds, "main", None, locator.moment(locator.read()))
 
     def _sample_until_stopped(self) -> None:
         wake_precisely()
@@ -104,8 +120,10 @@ class Sampler:
                 is_alone = self._neighbours.rival is None or stack.waits_for_thread
                 if (results := self._alarm.wait_until(schedule.due, steps, punctually=is_alone)) is None:
                     return
+                # The moment comes first: the probe lets go of the GIL, and a plain loop may then file its time anew.
+                moment = locator.moment(results[0])
                 state = probe.state() if is_probed else None
-                stack, moment = reading.stack(self._entry_functions, self._alarm.was_late), locator.moment(results[0])
+                stack = reading.stack(self._entry_functions, self._alarm.was_late)
                 was_held_up = self._alarm.woke - schedule.due > _HELD_UP_S
                 sample = Sample(stack, schedule.take(self._alarm.woke), "main", state, moment, was_held_up)
                 self._follow(number, sample, stack)
@@ -126,8 +144,9 @@ class Sampler:
             sample = sample._replace(stack=hook, state=None)
         self.samples.append(sample)
         neighbours.look_for_rival()
-        if neighbours.rival is not None:
-            self.samples.append(sample._replace(stack=read_stack(neighbours.rival), where="rival", state=None))
+        # While a rival waits, as for room in its queue, it does not hold the GIL.
+        if neighbours.rival is not None and not (rivals_stack := read_stack(neighbours.rival)).is_idle:
+            self.samples.append(sample._replace(stack=rivals_stack, where="rival", state=None))
         if stack.waits_for_worker:
             self._latest_wait = (number, sample.moment)
         if self._latest_wait is not None:

@@ -1,6 +1,5 @@
 """Works out what a stack means: the line to blame, what that line calls, and the kind of work."""
 
-import linecache
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from itertools import compress, count
@@ -9,8 +8,7 @@ from types import CodeType
 from typing import NamedTuple
 
 from lightning_prof._origins import FOUNDATIONS, LIGHTNING, PROFILER, PYTHON, UNDER_A_DATASET, users_frame
-from lightning_prof._secrets import masked_source
-from lightning_prof.report.sections import Place
+from lightning_prof.report.lines import Place
 from lightning_prof.sampling.bytecode import Function
 from lightning_prof.sampling.kinds import (
     Contact,
@@ -26,7 +24,6 @@ _INSTANT = (".append", ".add")  # these follow a search, and cannot have held th
 _SEARCH = "operator.contains"
 _MAX_REMEMBERED = 4096
 _MAX_FRAMES = 40
-_LONGEST_SOURCE = 160
 _FETCHES = ("_next_data", "fetch", "_fetched")  # a DataLoader's, its workers', and that of `Profile.steps`
 _PLUMBING = ("_call_impl", "_wrapped_call_impl", "__enter__", "__exit__")
 
@@ -126,10 +123,6 @@ def _at_work(stack: Stack, frames: list[_Frame]) -> tuple[list[_Frame], str | No
 
 def places_of(stack: Stack) -> list[Place]:
     return [Function(code).place(offset) for code, offset in zip(stack.codes, stack.offsets, strict=True)]
-
-
-def source_of(place: Place) -> str | None:
-    return masked_source(linecache.getline(place.file, place.line).strip()[:2000])[:_LONGEST_SOURCE] or None
 
 
 def _blamed(frames: Sequence[_Frame], home: tuple[str, ...]) -> int | None:

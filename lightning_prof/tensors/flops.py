@@ -45,14 +45,14 @@ def _grouped_product(left: Tensor, right: Tensor, *_: Any) -> int:
     return 2 * left.numel() * right.shape[-1]
 
 
-_FUSED_ATTENTION = [
+FUSED_ATTENTION = [
     f"_scaled_dot_product_{kind}"
     for kind in ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
 ]
 # By name, so that an operator which this version of torch lacks does no harm.
 _FORMULAS: dict[str, Callable[..., int]] = {
-    **dict.fromkeys(_FUSED_ATTENTION, _attention),
-    **{f"{name}_backward": _attention_backward for name in _FUSED_ATTENTION},
+    **dict.fromkeys(FUSED_ATTENTION, _attention),
+    **{f"{name}_backward": _attention_backward for name in FUSED_ATTENTION},
     "mkldnn_rnn_layer": lambda inputs, *rest: _recurrent(inputs, rest[:2]),
     "mkldnn_rnn_layer_backward": lambda inputs, *rest: 2 * _recurrent(inputs, rest[:2]),
     "_cudnn_rnn": lambda inputs, weights, *_: _recurrent(inputs, weights),

@@ -1,4 +1,4 @@
-"""Counts the bytes of the tensor storages that are alive."""
+"""Counts the bytes of tensors' storages, each storage once."""
 
 import weakref
 from collections.abc import Iterable, Sequence
@@ -6,7 +6,11 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from lightning_prof._origins import is_a
 
 
 def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
@@ -92,3 +96,27 @@ class LiveBytes(TorchDispatchMode, StorageTally):
         if outputs := tensors_in([result]):
             self.follow_results(func, tensors_in([*args, *kwargs.values()]), outputs)
         return result
+
+
+def _local_storages(tensor: Tensor) -> list[torch.UntypedStorage]:
+    if is_lazy(tensor):
+        return []
+    parts = [shard.tensor for shard in tensor.local_shards()] if is_a(tensor, "ShardedTensor") else [tensor]  # type: ignore[attr-defined]
+    return [storage for part in parts for storage in storages_of(part)]
+
+
+class ByteCount:
+    def __init__(self, device_type: str | None = None) -> None:
+        self._device_type = device_type
+        self._seen: set[int] = set()
+
+    def of(self, tensors: Iterable[Tensor | None]) -> int:
+        """The local bytes of `tensors` on the device, less the storages that this count has met before."""
+        total = 0
+        for tensor in tensors:
+            if tensor is not None and tensor.device.type == (self._device_type or tensor.device.type) != "meta":
+                for storage in _local_storages(tensor):
+                    if storage._cdata not in self._seen:
+                        self._seen.add(storage._cdata)
+                        total += storage.nbytes()
+        return total

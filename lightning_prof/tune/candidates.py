@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from lightning_prof.analysis.findings.loaders import MOST_WAITING_WORKERS
 from lightning_prof.report.shares import cpus_of_a_rank, seconds_in, steady_total
 from lightning_prof.tune.messages import Measurement, Settings, Value
 from lightning_prof.tune.settings import DEBUGGING
 
 _LEAST_SHARE = 0.04  # of the time, below which a phase cannot give a gain that shows
-_MOST_WAITING_WORKERS = 16
 
 
 @dataclass
@@ -107,7 +107,7 @@ def _workers(loader: _Loader, advice: Settings) -> Iterator[Candidate]:
     if loader.is_waited_for:
         cpus = cpus_of_a_rank(report.system)
         # With more than this, the batches that workers make during the warm-up would cover too much of a trial.
-        most = min(max(cpus, _MOST_WAITING_WORKERS), max(report.steps.warmup, 4))
+        most = min(max(cpus, MOST_WAITING_WORKERS), max(report.steps.warmup, 4))
         likeliest = min(int(advice.get(setting) or max(2 * workers, min(cpus, 4))), most)
         values |= {count for count in (*_powers_of_two(most), likeliest) if count > workers}
     yield from _ladder(setting, values, workers, likeliest)

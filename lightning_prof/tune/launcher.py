@@ -17,7 +17,7 @@ import psutil
 import lightning_prof
 from lightning_prof._errors import is_out_of_memory
 from lightning_prof.loops.command_options import RUN_OPTIONS, CommandOptions
-from lightning_prof.tune.messages import ANSWER, ORDER, TRIAL_FOLDER, Failure, Measurement, Order, receive, send
+from lightning_prof.tune.messages import ANSWER, ORDER, TRIAL_FOLDER, Measurement, Order, TrialFailure, receive, send
 from lightning_prof.tune.settings import unset_variables
 
 _POLL_S = 0.05
@@ -48,7 +48,7 @@ class Launcher:
         text = _SITECUSTOMIZE.format(prefix=sys.prefix, home=home, folder=str(self._site))
         (self._site / "sitecustomize.py").write_text(text, encoding="utf-8")
 
-    def __call__(self, order: Order, limit_s: float) -> Measurement | Failure:
+    def __call__(self, order: Order, limit_s: float) -> Measurement | TrialFailure:
         folder = self._scratch / "trial"
         folder.mkdir()
         send(folder / ORDER, order)
@@ -93,18 +93,18 @@ class Launcher:
             "TRITON_CACHE_DIR": str(self._scratch / "triton"),
         }
 
-    def _failure(self, status: int | None, limit_s: float) -> Failure:
+    def _failure(self, status: int | None, limit_s: float) -> TrialFailure:
         last_line = self.output.strip().rpartition("\n")[2]
         if status is None:
-            return Failure("timed_out", f"It had not finished its steps after {limit_s:.0f} s.")
+            return TrialFailure("timed_out", f"It had not finished its steps after {limit_s:.0f} s.")
         if status == 0:
-            return Failure("failed", "It ended without a training step.")
+            return TrialFailure("failed", "It ended without a training step.")
         if status < 0 and signal.Signals(-status).name == "SIGKILL":
-            return Failure("out_of_memory", "It was killed, as the system does when memory runs out.")
+            return TrialFailure("out_of_memory", "It was killed, as the system does when memory runs out.")
         if status < 0:
-            return Failure("failed", f"It died of {signal.Signals(-status).name}.")
+            return TrialFailure("failed", f"It died of {signal.Signals(-status).name}.")
         is_memory = last_line.startswith("MemoryError") or is_out_of_memory(RuntimeError(last_line))
-        return Failure("out_of_memory" if is_memory else "failed", last_line or f"It exited with status {status}.")
+        return TrialFailure("out_of_memory" if is_memory else "failed", last_line or f"It exited with status {status}.")
 
 
 def _kill_all(root: "subprocess.Popen[bytes]", folder: Path) -> None:

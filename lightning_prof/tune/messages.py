@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from lightning_prof.report.lines import Place
 from lightning_prof.report.schema import Report
-from lightning_prof.report.sections import Place
 
 TRIAL_FOLDER = "LIGHTNING_PROF_TRIAL"  # not for users; it also marks each process that a trial has started
 ORDER, ANSWER = "order.pickle", "answer.pickle"
@@ -17,7 +17,7 @@ Settings = dict[str, Value]
 
 
 @dataclass(frozen=True)
-class Site:
+class EditSite:
     """The line of the user's code that made something, or switched it on."""
 
     place: Place
@@ -33,7 +33,7 @@ class Order:
     steps: int | None = None
     warmup_steps: int = 3
     seconds: float | None = None  # with `steps`, the time for the timed steps after which the trial is given up
-    sites: dict[str, Site] = field(default_factory=dict)  # as the probe found them
+    sites: dict[str, EditSite] = field(default_factory=dict)  # as the probe found them
     pins_randomness: bool = False
     tuner_pid: int = field(default_factory=os.getpid)
 
@@ -55,7 +55,7 @@ class Measurement:
     fingerprint: Fingerprint = field(default_factory=Fingerprint)
     warmed_up_s: float = 0.0  # from the run's set-up to its first timed step
     epoch_starts: list[int] = field(default_factory=list)  # the first step of each epoch but the first
-    sites: dict[str, Site] = field(default_factory=dict)
+    sites: dict[str, EditSite] = field(default_factory=dict)
     in_force: Settings = field(default_factory=dict)  # the settings that the report lacks, where they apply
     written: list[str] = field(default_factory=list)  # the files that the script wrote before it trained
 
@@ -65,12 +65,12 @@ class Measurement:
 
 
 @dataclass
-class Failure:
+class TrialFailure:
     outcome: Literal["failed", "out_of_memory", "timed_out"]
     reason: str
 
 
-def send(path: Path, message: Order | Site | Measurement | Failure) -> None:
+def send(path: Path, message: Order | EditSite | Measurement | TrialFailure) -> None:
     """The file appears whole, even if several ranks write it at once."""
     draft = path.with_suffix(f".{os.getpid()}")
     draft.write_bytes(pickle.dumps(message))

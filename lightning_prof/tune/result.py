@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from lightning_prof.report.sections import Place
+from lightning_prof.report.lines import Place
 from lightning_prof.tune.gain import Gain
 from lightning_prof.tune.messages import Settings, Value
 from lightning_prof.tune.settings import NUMERIC

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from lightning_prof.tune.messages import Site, Value
+from lightning_prof.tune.messages import EditSite, Value
 
 LOADER_OPTIONS = ("num_workers", "persistent_workers", "prefetch_factor", "pin_memory")
 TRAINER_OPTIONS = ("log_every_n_steps", "enable_progress_bar", "profiler", "precision")
@@ -32,7 +32,9 @@ def unset_variables(settings: Mapping[str, Value]) -> set[str]:
     return {name for name in settings if name in VARIABLES} | {others[name] for name in settings if name in others}
 
 
-def edit_for(setting: str, value: Value, sites: Mapping[str, Site], has_trainer: bool) -> tuple[Site | None, str]:
+def edit_for(
+    setting: str, value: Value, sites: Mapping[str, EditSite], has_trainer: bool
+) -> tuple[EditSite | None, str]:
     """Where to make the change, if a line of the script has to do with it, and what to write."""
     own_site = sites.get(setting)
     if is_of_a_loader(setting):

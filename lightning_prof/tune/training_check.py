@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import cached_property
 
-from lightning_prof.report.sections import DatasetFacts
+from lightning_prof.report.system import DatasetFacts
 from lightning_prof.tune.messages import Measurement
 from lightning_prof.tune.result import Outcome, Tried
 from lightning_prof.tune.sameness import Sameness, is_finite

@@ -7,9 +7,9 @@ from dataclasses import replace
 from lightning_prof._secrets import masked_text
 from lightning_prof.tune.gain import seconds_a_step
 from lightning_prof.tune.length import LEAST_STEPS, probe_seconds, steps_and_warmup
-from lightning_prof.tune.messages import Failure, Measurement, Order, Settings
+from lightning_prof.tune.messages import Measurement, Order, Settings, TrialFailure
 
-Launch = Callable[[Order, float], Measurement | Failure]
+Launch = Callable[[Order, float], Measurement | TrialFailure]
 
 _SLOWEST_TRIAL = 2.5  # times the script's own time for its steps, after which a trial has lost
 _HUNG_AFTER = (3, 20.0)  # times the length of the script's own trial, and seconds more
@@ -17,7 +17,7 @@ _FRESH_TRIALS = 3
 
 
 class TrialError(Exception):
-    def __init__(self, failure: Failure) -> None:
+    def __init__(self, failure: TrialFailure) -> None:
         self.outcome, self.reason = failure.outcome, masked_text(failure.reason)[:500]
 
 
@@ -54,7 +54,7 @@ class Trials:
         steps, warmup_steps = steps_and_warmup(probe)
         if probe.report.steps.count < LEAST_STEPS:
             reason = f"It trained for {probe.report.steps.count} steps, and a trial needs {LEAST_STEPS}."
-            raise TrialError(Failure("failed", reason))
+            raise TrialError(TrialFailure("failed", reason))
         seconds = max(_SLOWEST_TRIAL * seconds_a_step(probe) * steps, self.order.seconds or 0.0)
         self.order = Order({}, steps, warmup_steps, seconds, probe.sites)
         return probe
@@ -69,7 +69,7 @@ class Trials:
         run = self._run(order, self._budget_s if settings.get("compile") else factor * self._probe_s + more_s)
         if run.ending == "script_ended" or not run.report.steps.timed:
             raise TrialError(
-                Failure("failed", f"Training ended after {run.report.steps.count} of {order.steps} steps.")
+                TrialFailure("failed", f"Training ended after {run.report.steps.count} of {order.steps} steps.")
             )
         if run.ending == "stopped" and not pins_randomness:
             self._shortest_s = min(self._shortest_s, self.elapsed_s - began)

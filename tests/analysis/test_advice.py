@@ -10,9 +10,12 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, get_w
 
 import lightning_prof
 from lightning_prof.analysis.findings import find
+from lightning_prof.analysis.findings.slowdown import slowdown, work_grew
 from lightning_prof.hardware import host
+from lightning_prof.report.lines import Line, Place
 from lightning_prof.report.memory import Holder
-from lightning_prof.report.sections import CpuUse, DatasetFacts, Line, Place
+from lightning_prof.report.system import DatasetFacts
+from lightning_prof.report.times import CpuUse
 from tests.toys import Rows, Toy, loader, merged_from, profile, spend
 
 pytestmark = pytest.mark.usefixtures("clock")
@@ -237,11 +240,63 @@ def test_workers_that_fall_to_half_speed_may_only_have_lost_their_cpus(where, fi
     assert [(finding.kind, finding.place) for finding in find(report)] == [(kind, PLACE)]
 
 
+@pytest.mark.parametrize(
+    ("kind", "waits", "is_slowdown"), [("python", True, True), ("python", False, False), ("arithmetic", True, False)]
+)
+def test_a_machine_that_slows_down_does_not_explain_a_longer_sleep(kind, waits, is_slowdown):
+    report, path = paced(hook=lambda step: 60), "hooks/Paced.on_train_batch_start"
+    for index, block in enumerate(report.blocks):
+        factor = 1 + 2 * index / len(report.blocks)
+        block.phases = {phase: factor * seconds for phase, seconds in block.phases.items()}
+    seconds = report.phases[path].steady_s
+    report.lines = [Line(PLACE, path, seconds=seconds, kind=kind, waiting_s=seconds * waits, growth_s=0.12)]
+    assert any(slowdown(report)) == is_slowdown
+
+
+@pytest.mark.parametrize(("last_ms", "kind"), [(40, "hot_line"), (60, "slowdown")])
+def test_a_line_that_was_costly_from_the_start_is_a_slowdown_once_it_has_doubled(last_ms, kind):
+    report = paced(forward=lambda step: 20 + (last_ms - 20) * step / 120)
+    seconds, growth_s = report.phases["gradient/forward"].steady_s, (last_ms - 20) / 1000
+    report.lines = [Line(PLACE, "gradient/forward", seconds=seconds, growth_s=growth_s, kind="python")]
+    assert [(finding.kind, finding.place) for finding in find(report)] == [(kind, PLACE)]
+
+
+@pytest.mark.parametrize(("call", "says"), [("time.sleep", "It waits in"), ("zlib.compress", "It computes in")])
+def test_a_sleep_waits_although_a_busy_machine_shows_it_as_ready_to_run(call, says):
+    report = paced(forward=lambda step: 20)
+    report.lines = [Line(PLACE, "gradient/forward", seconds=2.4, call=call, waiting_s=0.6)]
+    [finding] = find(report)
+    assert f"{says} {call}." in finding.evidence
+
+
+def test_work_has_grown_only_if_forward_and_backward_made_the_steps_longer():
+    slightly, much = (lambda step: step / 100), (lambda step: step / 4)
+    assert work_grew(paced(forward=much, backward=much))
+    assert not work_grew(paced(forward=slightly, backward=slightly, hook=much))
+
+
+def test_a_few_slow_steps_at_the_end_are_no_growth_of_work():
+    def at_the_end(step):
+        return 200 * (step >= 115)
+
+    report = paced(forward=at_the_end, backward=at_the_end)
+    assert (report.steps.max_s > 0.4, work_grew(report)) == (True, False)
+
+
 def test_a_hook_that_grows_is_one_finding():
     report = paced(hook=lambda step: step / 4)
     path = "hooks/Paced.on_train_batch_start"
     report.lines = [Line(PLACE, path, seconds=report.phases[path].total_s, growth_s=0.03)]
     assert [(finding.kind, finding.place) for finding in find(report)] == [("slowdown", PLACE)]
+
+
+@pytest.mark.parametrize(("cpus_used", "advice"), [(1.0, "Look for other processes"), (1.95, "OPENBLAS_NUM_THREADS=1")])
+def test_a_wait_for_a_cpu_is_blamed_on_whoever_had_the_cpus(cpus_used, advice):
+    report = paced(forward=lambda step: 20)
+    report.system.cpus_per_rank = report.system.torch_threads = 2
+    report.cpu = CpuUse(report.wall_s, cpus_used * report.wall_s, 0.6 * report.wall_s, 0.4 * report.wall_s)
+    [finding] = find(report)
+    assert (finding.kind, advice in finding.advice) == ("cpu_contention", True)
 
 
 def test_a_straggler_gets_the_line_that_only_it_is_slow_in():

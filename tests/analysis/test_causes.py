@@ -27,7 +27,7 @@ from lightning_prof.analysis.findings import find
 from lightning_prof.cli.main import main
 from lightning_prof.collectors import cpu
 from lightning_prof.hardware.threads import queued_seconds
-from lightning_prof.report.sections import Change
+from lightning_prof.report.findings import Change
 from tests.toys import run_script, trainer
 
 pytestmark = pytest.mark.slow
@@ -155,8 +155,8 @@ class Unpickles(Dataset):
         return 100_000
 
     def __getitem__(self, index):
-        tables = [pickle.loads(TABLE) for _ in range(4)]  # the cause
-        return torch.full((64, 8), len(tables) / 4)
+        tables = [pickle.loads(TABLE) for _ in range(8)]  # the cause
+        return torch.full((64, 8), len(tables) / 8)
 
 
 @pytest.fixture
@@ -172,8 +172,9 @@ def _small_heap():
 def test_a_line_in_the_dataset(options):
     report = fit(Job(), DataLoader(Unpickles(), batch_size=None, **options))
     assert "It computes" in the_finding(report, "input_bound", Unpickles).evidence
-    assert report.lines[0].where == ("worker" if options else "main")
-    assert report.lines[0].seconds <= report.phases["gradient/data"].steady_s
+    line = next(line for line in report.lines if line.place == report.findings[0].place)
+    assert (line.phase, line.where) == ("gradient/data", "worker" if options else "main")
+    assert line.seconds <= report.phases["gradient/data"].steady_s
 
 
 def test_a_line_in_a_spawned_worker_of_a_plain_script():
@@ -223,24 +224,44 @@ def test_a_line_on_a_thread_that_training_waits_for():
     assert "on a thread that training waits for" in the_finding(report, "hot_line", download).evidence
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="threads' CPU times come from Linux")
-def test_a_thread_that_hogs_the_gil(monkeypatch):
-    monkeypatch.setattr(cpu, "queued_seconds", queued_seconds)  # or that time would be taken for waiting for the GIL
+def fit_beside(work):
+    """`work` runs on another thread, until the event that it is given is set."""
     is_done = threading.Event()
-
-    def hog():
-        while not is_done.is_set():
-            sum(range(300_000))  # the cause
-
-    (thread := threading.Thread(target=hog)).start()
+    (thread := threading.Thread(target=work, args=(is_done,))).start()
     try:
-        report = fit(Job(), seconds=4)
+        return fit(Job(), seconds=4)
     finally:
         is_done.set()
         thread.join()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="threads' CPU times come from Linux")
+def test_a_thread_that_hogs_the_gil(monkeypatch):
+    monkeypatch.setattr(cpu, "queued_seconds", queued_seconds)  # or that time would be taken for waiting for the GIL
+
+    def hog(is_done):
+        while not is_done.is_set():
+            sum(range(300_000))  # the cause
+
+    report = fit_beside(hog)
     assert "GIL" in the_finding(report, "cpu_contention", hog).evidence
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="threads' CPU times come from Linux")
+def test_a_thread_is_not_blamed_for_the_gil_at_the_line_where_it_waits():
+
+    def hog(is_done):
+        while not is_done.is_set():
+            began = time.perf_counter()
+            while time.perf_counter() < began + 0.04:
+                sum(range(300_000))  # the cause
+            is_done.wait(1.5 * (time.perf_counter() - began))
+
+    report = fit_beside(hog)
+    assert report.samples.rival.place.line == marked_line(hog)
+
+
+@pytest.mark.usefixtures("many_objects")
 def test_a_collection_in_a_hook_is_one_finding():
     class Tidy(pl.Callback):
         def on_train_batch_end(self, *_):
@@ -300,6 +321,40 @@ def test_a_slow_sanity_check():
 
     finding = the_finding(fit(Checked(), rows(20), seconds=60, num_sanity_val_steps=2), "slow_startup", Checked)
     assert finding.changes == [Change("num_sanity_val_steps", 0)]
+
+
+@pytest.mark.parametrize(
+    ("hook", "phase"), [("on_validation_start", "startup/sanity_check"), ("on_save_checkpoint", "checkpoint")]
+)
+def test_one_long_collection_is_not_the_cost_of_the_phase_that_it_falls_in(hook, phase):
+    class Finalized:
+        def __init__(self):
+            self.cycle = self
+
+        def __del__(self):
+            time.sleep(1.5)  # as if the heap were large
+
+    def sets_off_a_collection(self, *_):
+        if not gc.isenabled():
+            Finalized()
+            gc.enable()
+            return [{"list": []} for _ in range(2000)]
+
+    class Collects(Job):
+        def validation_step(self, batch):
+            pass
+
+        def val_dataloader(self):
+            return rows(1)
+
+    setattr(Collects, hook, sets_off_a_collection)
+    gc.disable()
+    try:
+        report = fit(Collects(), rows(20), seconds=60, num_sanity_val_steps=1, enable_checkpointing=True)
+    finally:
+        gc.enable()
+    [(where, seconds)] = report.samples.longest_collection.items()
+    assert (where.startswith(phase), seconds >= 1.5, report.findings) == (True, True, [])
 
 
 def test_a_dataset_among_the_hyperparameters():

@@ -6,7 +6,8 @@ import pytest
 from lightning_prof import ProfilerSuite, compare, phase
 from lightning_prof.cli.main import main
 from lightning_prof.render.markdown import comparison_markdown
-from lightning_prof.report.sections import Finding, Line, Place, Samples
+from lightning_prof.report.findings import Finding
+from lightning_prof.report.lines import Line, Place, Samples
 from tests.toys import Toy, loader, profile, spend
 
 pytestmark = pytest.mark.usefixtures("clock")
@@ -154,10 +155,29 @@ def test_lines_that_got_slower_are_named_although_they_have_moved():
     assert json.loads(json.dumps(comparison.to_dict()))["lines"][1]["source"] == "check(y)"
 
 
+def test_lines_that_were_mended_or_removed_are_named_as_faster():
+    lines = [(10, "x = decode(row)", 0.5), (11, "y = same(x)", 0.5), (12, "check(y)", 0.2)]
+    new = sampled(run("b"), ".", [(20, "x = decode(row[0])", 0.1), (21, "y = same(x)", 0.49)])
+    comparison = compare(sampled(run("a", forward=15), ".", lines), new)
+    changes = [(line.place.line, line.change.percent) for line in comparison.faster_lines]
+    assert (changes, comparison.lines) == ([(10, pytest.approx(-80)), (12, -100)], [])
+    markdown = comparison_markdown(comparison)
+    assert ("Faster lines" in markdown, "Slower lines" in markdown) == (True, False)
+    assert "| train.py&#58;10  x = decode(row) | 6.76 ms | 1.35 ms | -80.0% |" in markdown
+
+
 def test_an_edited_line_is_compared_with_its_earlier_self():
     base = sampled(run("a"), ".", [(10, "row = table.loc[index]", 0.1), (11, "count += 1", 0.1)])
     new = sampled(run("b", forward=15), ".", [(11, "row = table.copy().loc[index]", 0.5), (12, "save(row)", 0.3)])
     assert [line.change.percent for line in compare(base, new).lines] == [pytest.approx(400), None]
+
+
+def test_lines_are_matched_in_a_copy_of_the_script():
+    base = sampled(run("a"), ".", [(10, "x = decode(row)", 0.1), (11, "y = same(x)", 0.5)])
+    new = sampled(run("b", forward=15), ".", [(10, "x = decode(row)", 0.5), (11, "y = same(x)", 0.5)])
+    for line in new.lines:
+        line.place.file = "train_v2.py"
+    assert [(line.place.line, line.change.percent) for line in compare(base, new).lines] == [(10, pytest.approx(400))]
 
 
 def test_a_run_that_waited_for_the_cpu_is_warned_of():

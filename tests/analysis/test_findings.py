@@ -4,6 +4,7 @@ import gc
 import inspect
 import itertools
 import time
+from datetime import timedelta
 
 import lightning.pytorch as pl
 import pytest
@@ -19,11 +20,12 @@ from lightning_prof.analysis.findings import find
 from lightning_prof.analysis.findings.pauses import period_of
 from lightning_prof.analysis.findings.ranks import waiting_seconds
 from lightning_prof.engine import run as engine
+from lightning_prof.report.lines import Line, Place
 from lightning_prof.report.reading import parse_report
 from lightning_prof.report.schema import to_json
-from lightning_prof.report.sections import Place, StepWork
+from lightning_prof.report.times import Phase, Steps, StepWork
 from tests.callbacks.test_loops import Compilable
-from tests.toys import CLOCK, Rows, Toy, loader, merged_from, profile, spend
+from tests.toys import CLOCK, MS, Rows, Toy, loader, merged_from, profile, spend
 
 pytestmark = pytest.mark.usefixtures("clock")
 
@@ -97,6 +99,65 @@ def test_planted_faults_are_found_and_nothing_else(faults):
     assert find(Report.load("logs/lightning_logs/version_0")) == report.findings
 
 
+@pytest.mark.parametrize(("collecting_s", "left_s"), [(0.0, 0.9), (0.5, 0.7)])
+def test_the_longest_collection_is_taken_from_a_phase_only_once(collecting_s, left_s):
+    report, path = planted("slow_hook", "gc_pause"), FAULTS["slow_hook"]
+    report.samples.longest_collection = {path: 0.3}
+    report.lines = [
+        Line(Place("plots.py", 1, "draw"), path, seconds=1.2 - collecting_s),
+        Line(Place("plots.py", 9, "tidy"), path, seconds=collecting_s, kind="garbage"),
+    ]
+    [hook] = [finding for finding in find(report) if finding.kind == "slow_hook"]
+    assert hook.seconds_lost == pytest.approx(left_s)
+
+
+@pytest.mark.parametrize(
+    ("savers", "says"),
+    [
+        ([{}], "every_n_epochs=1."),
+        ([{"every_n_train_steps": 5}], "every_n_train_steps=5."),
+        ([{"train_time_interval": timedelta(hours=1)}, {}], "train_time_interval=1:00:00 and every_n_epochs=1."),
+    ],
+)
+def test_slow_checkpoints_name_their_interval(savers, says):
+    class Saves(Toy):
+        def on_save_checkpoint(self, checkpoint):
+            spend(2000)
+
+    [finding] = profile(Saves(), *(ModelCheckpoint(**one) for one in savers), enable_checkpointing=True).findings
+    assert f"The interval is {says}" in finding.evidence
+
+
+@pytest.mark.parametrize(
+    ("options", "says", "advises"),
+    [
+        ({}, "check_val_every_n_epoch=1", "Validate less often"),
+        ({"val_check_interval": 0.5}, "val_check_interval=0.5", "Validate less often"),
+        ({"val_check_interval": 1}, "val_check_interval=1", "For once an epoch, write 1.0"),
+    ],
+)
+def test_slow_validation_names_its_interval(options, says, advises):
+    class Validates(Toy):
+        def validation_step(self, batch, batch_idx):
+            spend(2000)
+
+    [finding] = profile(Validates(), val=loader(1), **options).findings
+    assert (f"The interval is {says}." in finding.evidence, advises in finding.advice) == (True, True)
+
+
+@pytest.mark.parametrize(("file", "is_named"), [("/project/net.py", True), ("/site-packages/zoo/bert.py", False)])
+def test_slow_validation_is_not_put_down_to_a_layer_of_a_librarys_model(file, is_named):
+    report = planted("validation_bound")
+    report.lines = [Line(Place(file, 9, "forward"), "validation/forward", seconds=1.0, kind="arithmetic")]
+    [finding] = find(report)
+    assert (finding.place is not None, ".py:9" in finding.evidence) == (is_named, is_named)
+
+
+def test_a_validation_interval_that_is_a_time():
+    report = profile(val=loader(1), val_check_interval="00:00:30:00")
+    assert (report.settings.validation_interval, report.warnings) == ("val_check_interval=0:30:00", [])
+
+
 def test_small_costs_stay_quiet():
     assert planted(*FAULTS, scale=0.3).findings == []
 
@@ -115,6 +176,19 @@ def test_the_costliest_comes_first_and_opens_the_console(capsys):
         < printed.index("Twice.on_train_epoch_start")
         < printed.index("Phase")
     )
+
+
+@pytest.mark.parametrize(
+    ("line_ms", "step_ms", "is_hot"), [(1.1, 10, True), (0.8, 2, True), (0.8, 3, False), (0.4, 0.6, False)]
+)
+def test_a_brief_line_is_hot_only_as_a_large_part_of_the_step(line_ms, step_ms, is_hot):
+    steps = 10_000
+    report = Report(
+        steps=Steps(count=steps),
+        phases={"gradient": Phase(steps, total_s=steps * step_ms * MS)},
+        lines=[Line(Place("train.py", 7, "step"), "gradient/forward", seconds=steps * line_ms * MS)],
+    )
+    assert [finding.kind for finding in find(report)] == ["hot_line"] * is_hot
 
 
 def test_a_long_run_of_sub_millisecond_steps_is_quiet(monkeypatch):

@@ -1,6 +1,6 @@
 import pytest
 
-from lightning_prof.analysis.growth import sparse_steady_growth, steady_growth
+from lightning_prof.analysis.growth import growth_over_epochs, sparse_steady_growth, steady_growth
 
 MB = 10**6
 
@@ -23,6 +23,27 @@ MB = 10**6
 )
 def test_shapes_of_growth(megabytes, growth):
     assert steady_growth([(step, int(megabytes(step) * MB)) for step in range(300)]) == pytest.approx(growth * MB)
+
+
+@pytest.mark.parametrize("apart", range(1, 6))
+def test_a_leak_is_seen_wherever_the_last_readings_fall(apart):
+    """The first steps are all read. How far apart the later readings are depends on the machine's speed."""
+    for last in range(17, 80):
+        steps = [*range(3, 17), *range(16 + apart, last, apart)]
+        assert steady_growth([(step, 20 * MB * step) for step in steps]) == 20 * MB, steps
+
+
+def test_a_buffer_that_has_filled_is_seen_from_a_single_late_reading():
+    assert steady_growth([(step, 20 * MB * min(step, 16)) for step in (*range(3, 17), 18)]) == 0
+
+
+@pytest.mark.parametrize(
+    ("megabytes", "growth"),
+    [((0, 90, 200), 10), ((0, 100), 0), ((0, 100, 120), 0), ((0, 100, 200, 200), 0), ((0, 5, 10), 0)],
+    ids=["leak", "two epochs", "warm-up", "cap", "tiny"],
+)
+def test_growth_over_epochs(megabytes, growth):
+    assert growth_over_epochs([(10 * epoch, each * MB) for epoch, each in enumerate(megabytes)]) == growth * MB
 
 
 def test_too_few_readings_give_no_figure():

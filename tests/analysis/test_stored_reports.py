@@ -10,7 +10,7 @@ import pytest
 
 from lightning_prof import Report
 from lightning_prof._errors import InputError
-from lightning_prof.cli.config import load_config
+from lightning_prof.cli.config.loading import load_config
 from lightning_prof.cli.main import main
 from lightning_prof.render.html import page
 from lightning_prof.report.reading import parse_report

@@ -3,6 +3,7 @@
 import functools
 import gc
 import linecache
+import queue
 import sys
 import textwrap
 import time
@@ -20,7 +21,7 @@ from torch.utils.data import DataLoader, Dataset
 import lightning_prof
 from lightning_prof import MemoryAudit, Report
 from lightning_prof.collectors.memory.places import Variable, line_that_adds
-from lightning_prof.report.sections import Change
+from lightning_prof.report.findings import Change
 from tests.callbacks.test_memory import MB, each_step, fresh_block
 from tests.toys import Toy, loader, profile, run_script, trainer
 
@@ -100,6 +101,31 @@ def test_a_metric_that_is_never_reset():
 @pytest.mark.parametrize("epochs", [1, 3])
 def test_a_metric_that_is_reset_is_no_leak(epochs):
     assert leaks(profile(Toy(), Tracks(resets=True), train=loader(60), max_epochs=epochs)) == []
+
+
+@in_both_loops
+@pytest.mark.parametrize("epochs", [3, 4, 10])
+def test_a_leak_that_comes_once_an_epoch(loop, epochs):
+    copies = []
+
+    def keep(step):
+        if step % 10 == 2:
+            copies.append(fresh_block(40 * MB))  # culprit
+
+    report = loop(keep, loader(10), epochs)
+    [finding] = leaks(report)
+    assert report.memory.growth_bytes_per_step == pytest.approx(4 * MB, rel=0.15)  # not every step is read
+    assert is_at_culprit(finding)
+
+
+@in_both_loops
+def test_growth_over_a_few_epochs_needs_an_owner(loop):
+    def keep(step):
+        if step % 10 == 2:
+            unseen.put(fresh_block(40 * MB))
+
+    unseen = queue.SimpleQueue()  # no search can look inside it
+    assert leaks(loop(keep, loader(10), 3)) == []
 
 
 def test_a_module_inside_a_callback():
@@ -188,6 +214,11 @@ def test_predictions():
 @pytest.mark.slow
 @in_both_loops
 def test_open_figures(loop):
+    """In a new process, since the pixels would fit in the heap that earlier tests have freed."""
+    run_script(f"from tests.callbacks.test_leaks import *; leave_figures_open({loop.__name__})")
+
+
+def leave_figures_open(loop):
     from matplotlib import pyplot
 
     def draw(step):
@@ -197,10 +228,7 @@ def test_open_figures(loop):
 
     pyplot.switch_backend("agg")
     original = pyplot.new_figure_manager
-    try:
-        [finding] = leaks(loop(draw, loader(19)))
-    finally:
-        pyplot.close("all")
+    [finding] = leaks(loop(draw, loader(19)))
     assert "open figures: 19 figures" in finding.evidence
     assert "plt.close" in finding.advice
     assert is_at_culprit(finding)
@@ -244,6 +272,22 @@ def test_data_that_is_loaded_late_is_not_blamed():
     module.outputs = []
     report = profile(module, each_step(keep), train=loader(120))
     assert [holder.name for holder in report.memory.growing] == ["Toy.outputs"]
+
+
+def test_a_plain_loops_first_step_is_freed_without_a_garbage_collection():
+    model, losses = nn.Linear(4, 1), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+    gc.disable()
+    try:
+        with lightning_prof.profile(model, optimizer):
+            for batch in loader(3):
+                loss = model(batch).sum()
+                losses.append(weakref.ref(loss))
+                loss.backward()
+                optimizer.step()
+            assert [reference() is None for reference in losses] == [True, True, False]
+    finally:
+        gc.enable()
 
 
 def test_reading_runs_none_of_the_users_code():
@@ -315,6 +359,10 @@ def test_the_place_is_the_only_line_that_adds(source, line):
     assert (place and place.line) == line
 
 
+# A rate needs six readings, which are a second apart on a busy machine or where the two workers are large.
+WORKERS_LIFE_S = 10
+
+
 class Paths(Dataset):
     """Each sample reads its own stretch of a table."""
 
@@ -327,7 +375,7 @@ class Paths(Dataset):
         return 200
 
     def __getitem__(self, index):
-        time.sleep(0.1)  # a rate needs six readings, and on a busy machine they are a second apart
+        time.sleep(WORKERS_LIFE_S * 2 / len(self))
         stretch = self.paths if self.reads_all and index < 2 else self.paths[index * 2000 : (index + 1) * 2000]
         return torch.full((2, 4), sum(map(len, stretch)) / 1e9)
 
@@ -340,7 +388,7 @@ class Caching(Dataset):
         return 100
 
     def __getitem__(self, index):
-        time.sleep(0.06)
+        time.sleep(WORKERS_LIFE_S * 2 / len(self))
         if index % self.entries not in self.loaded:
             self.loaded[index % self.entries] = scores(), scores()
         return torch.ones(2, 4)

@@ -1,8 +1,8 @@
 """The memory audit: on the CPU against real memory, and its CUDA logic against the simulated device."""
 
-import gc
 import mmap
 import pickle
+import platform
 from collections import deque
 from pathlib import Path
 
@@ -16,18 +16,13 @@ from torch.utils.data import DataLoader
 
 from lightning_prof import MemoryAudit, Report, TraceCapture, phase
 from lightning_prof.collectors.memory import sampler
-from lightning_prof.collectors.memory.owners import ByteCount
 from lightning_prof.hardware.host import host_capacity
-from tests.toys import Rows, Toy, loader, profile, trainer
+from lightning_prof.tensors.storages import ByteCount
+from tests.toys import Rows, Toy, loader, profile, run_script, trainer
 
 pytestmark = pytest.mark.usefixtures("clock")
 MB = 10**6
 GB = 10**9
-
-
-@pytest.fixture(autouse=True)
-def _no_garbage_of_earlier_tests_is_freed_meanwhile():
-    gc.collect()
 
 
 def block(size):
@@ -276,7 +271,10 @@ def test_a_sum_that_was_never_detached_is_named():
 
     report = profile(Summing(), train=loader(120))
     assert [(holder.name, holder.keeps_graphs) for holder in report.memory.growing] == [("Summing.total", True)]
-    assert report.findings[0].advice == "Call .detach() or .item() on what goes into Summing.total."
+    assert report.findings[0].advice == (
+        "Call .detach() or .item() on what goes into Summing.total. "
+        "If that comes from validation, run the validation under torch.no_grad()."
+    )
 
 
 def test_outputs_that_are_cleared_at_the_end_of_the_only_epoch_are_no_leak():
@@ -408,3 +406,35 @@ def test_a_cuda_snapshot_on_out_of_memory(cuda):
     assert (caught.value, artifact.kind) == (error, "snapshot")
     assert "segments" in pickle.loads(Path("profile", artifact.path).read_bytes())
     assert cuda.history == [{"max_entries": 100_000, "stacks": "python"}, {"enabled": None}]
+
+
+HOLES = """
+import ctypes, torch, lightning_prof
+libc = ctypes.CDLL(None)
+libc.malloc.restype = ctypes.c_void_p
+libc.mallopt(-3, 2**25)  # M_MMAP_THRESHOLD: these blocks come from the heap
+model = torch.nn.Linear(2, 2)
+with lightning_prof.profile(model) as run:
+    for step in run.steps(range(120)):
+        model(torch.ones(2)).sum().backward()
+        size = {megabytes} * 10**6 + 1024 * step  # too large for any earlier hole
+        _, used, _ = (libc.malloc(size) for _ in range(3))  # its neighbours stay, and are never touched
+        ctypes.memset(used, 1, size)
+        if {frees}:
+            libc.free(ctypes.c_void_p(used))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="reads glibc's heap")
+@pytest.mark.parametrize(
+    ("megabytes", "frees", "leak"),
+    [(1, True, None), (1, False, "No attribute, global or local"), (6, True, "MALLOC_MMAP_THRESHOLD_")],
+    ids=["a little is kept", "native code leaks", "most is kept"],
+)
+def test_memory_that_the_allocator_keeps_is_told_from_a_leak(megabytes, frees, leak):
+    run_script(HOLES.format(megabytes=megabytes, frees=frees))
+    report = Report.load("profile")
+    advice = [finding.advice for finding in report.findings if finding.kind == "memory_leak"]
+    assert [leak in text for text in advice] == ([True] if leak else [])
+    assert any("the C allocator kept" in note for note in report.memory.notes) == (leak is None)

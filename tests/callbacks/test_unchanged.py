@@ -228,7 +228,7 @@ def test_recurrent_dropout_on_a_simulated_gpu_skips_the_pass(monkeypatch):
     module = Toy()
     module.recurrent = nn.GRU(4, 4, num_layers=2, dropout=0.5)
     assert counted(module).steps.flops_per_step == TOY_FLOPS
-    monkeypatch.setattr(module.recurrent, "parameters", lambda: [type("OnGpu", (), {"is_cuda": True})])
+    monkeypatch.setattr(module.recurrent, "parameters", lambda recurse=True: [type("OnGpu", (), {"is_cuda": True})])
     with one_warning("dropout of a recurrent layer"):
         assert counted(module).steps.flops_per_step is None
     assert not dry_run.has_cudnn_dropout(module.recurrent.eval())

@@ -14,7 +14,7 @@ from lightning.pytorch.cli import LightningCLI
 
 import lightning_prof
 from lightning_prof import Report
-from lightning_prof.cli.config import load_config
+from lightning_prof.cli.config.loading import load_config
 from lightning_prof.cli.main import COMMANDS, main
 from tests.toys import ROOT, Toy, loader, profile
 
@@ -255,6 +255,14 @@ def test_configs_past_the_limits(text, message):
     Path("bad.yaml").write_text(text)
     with pytest.raises(ValueError, match=f"bad.yaml.*{message}"):
         load_config(["bad.yaml"])
+
+
+def test_a_value_in_a_code_page_is_refused_and_any_character_in_unicode_is_read():
+    Path("named.yaml").write_text("# café\nname: café", "cp1252")
+    with pytest.raises(ValueError, match=r"named\.yaml, line 2, is not UTF-8"):
+        load_config(["named.yaml"])
+    Path("named.yaml").write_text("name: caf\ufffd", "utf-8")
+    assert load_config(["named.yaml"]) == {"name": "caf\ufffd"}
 
 
 def test_report_prints_what_the_run_printed(clock, capsys):

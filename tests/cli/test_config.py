@@ -6,7 +6,7 @@ import pytest
 
 from lightning_prof._errors import InputError
 from lightning_prof._secrets import masked_arguments, masked_config, masked_text
-from lightning_prof.cli.config import load_config
+from lightning_prof.cli.config.loading import load_config
 
 OLD = {"class_path": "a.Old", "init_args": {"width": 4}, "dict_kwargs": {"x": 1}}
 NEW = {"class_path": "a.New"}

@@ -20,8 +20,9 @@ from lightning_prof.collectors.flops import Utilization
 from lightning_prof.collectors.hangs import HangWatch
 from lightning_prof.collectors.interpreter import GarbageCollections
 from lightning_prof.collectors.memory.breakdown import MemoryBreakdown
-from lightning_prof.collectors.phases import MarkedMethods, PhaseMetrics
-from lightning_prof.collectors.throughput import SampleCount, StepMetrics, TokenCount
+from lightning_prof.collectors.methods import MarkedMethods
+from lightning_prof.collectors.metrics import PhaseMetrics, StepMetrics
+from lightning_prof.collectors.throughput import SampleCount, TokenCount
 from lightning_prof.collectors.times import summarize
 from lightning_prof.engine.dispatcher import Dispatcher
 from lightning_prof.hardware.device import Device

@@ -11,8 +11,9 @@ from lightning_prof import Report, phase, profile
 from lightning_prof.analysis.findings.hangs import explain_pause
 from lightning_prof.cli.main import main
 from lightning_prof.engine import background
+from lightning_prof.report.findings import Failure
+from lightning_prof.report.lines import Place
 from lightning_prof.report.ranks import Hang
-from lightning_prof.report.sections import Failure, Place
 from tests import toys
 from tests.callbacks.test_endings import saved_report
 from tests.distributed import jobs

@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 import pstats
+import re
 import signal
 import subprocess
 import sys
@@ -56,6 +57,7 @@ def test_a_trainer_is_watched_captured_and_seen_to_be_killed(command):
         assert (status, len(steps_in_trace(paths.splitlines()[0]))) == (0, 2)
         status, paths, _ = command("capture", "long_fit/profile", "--call-graph")
         assert any(name == "training_step" for _, _, name in pstats.Stats(paths.strip()).stats)
+        assert "fit running for" in command("report", "long_fit")[1]
         report = Report.load("long_fit")
         assert ([one.steps for one in report.captures], report.steps.captured, report.warnings) == ([2, 1], 3, [])
         assert sorted(os.listdir("long_fit/profile")) == ["report-files", "report.json"]
@@ -66,6 +68,11 @@ def test_a_trainer_is_watched_captured_and_seen_to_be_killed(command):
             os.kill(report.process.pid, signal.SIGKILL)
             assert "The job was killed" in watcher.stdout.read()
         assert watcher.returncode == 0
+    printed = command("report", "long_fit", "--html", "killed.html")[1]
+    assert "fit killed after" in printed
+    assert not re.search(r"about .* left", printed)
+    assert "fit killed after" in Path("killed.html").read_text()
+    assert json.loads(command("report", "long_fit", "--json")[1])["status"] == "running"
     status, _, error = command("capture", "long_fit")
     assert (status, "no job answers" in error) == (2, True)
 

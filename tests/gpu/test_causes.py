@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from lightning_prof import phase, profile
-from lightning_prof.report.sections import Change
+from lightning_prof.report.findings import Change
 
 pytestmark = pytest.mark.slow
 SECONDS = 3.0
@@ -99,6 +99,7 @@ def test_the_host_may_work_or_wait_while_the_gpu_is_busy(gpu, work):
     assert report.gpu.idle_s < 0.1 * SECONDS
 
 
+@pytest.mark.usefixtures("many_objects")
 @pytest.mark.parametrize("sample_stacks", [True, False])
 def test_garbage_collection_behind_a_busy_gpu_costs_nothing(gpu, sample_stacks):
     began = time.perf_counter()
@@ -108,6 +109,7 @@ def test_garbage_collection_behind_a_busy_gpu_costs_nothing(gpu, sample_stacks):
     assert (report.gc_s > 0.5, report.findings) == (True, [])
 
 
+@pytest.mark.usefixtures("many_objects")
 def test_garbage_collection_that_the_gpu_waits_for(gpu):
     the_finding(train(gpu, collects, kernel_ms=1, step_ms=150), "gc_pause", collects)
 

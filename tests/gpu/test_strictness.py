@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 
 from lightning_prof import MemoryAudit, ProfilerSuite, Report, StepTimer, TraceCapture, phase
-from lightning_prof.report.sections import Change
+from lightning_prof.report.findings import Change
 from tests.callbacks.test_device_time import OnDevice
 from tests.simulated_cuda import ABORTED, QUEUE_LENGTH
 from tests.toys import Toy, loader, ms, one_warning, profile, profiler_warnings, spend

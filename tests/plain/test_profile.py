@@ -344,3 +344,17 @@ def test_steps_outside_the_block_or_of_a_number():
         profile().steps([])
     with profile() as run, pytest.raises(ValueError, match=r"range\(100\)"):
         run.steps(100)
+
+
+def test_a_library_that_runs_the_loop_is_the_users_and_one_that_only_starts_it_is_not():
+    def installed(package, source):
+        exec(compile(source, f"/env/site-packages/{package}/main.py", "exec"), names := {})
+        return names["run"]
+
+    launch = installed("launcher", "def run(task):\n    task()")
+    fit = installed("trainers", "import torch as th\ndef run(loss):\n    loss().backward()")
+    model = nn.Linear(2, 2)
+    with profile(model) as run:
+        launch(lambda: fit(lambda: model(torch.ones(2)).sum()))
+        home = run._driver._loop.home()
+    assert [folder for folder in home if folder.startswith("/env")] == ["/env/site-packages/trainers/"]

@@ -24,7 +24,8 @@ def calls(report, *paths):
     return [report.phases[path].calls for path in paths]
 
 
-def test_a_transformers_trainer():
+@pytest.mark.parametrize("flags", [(), ("--mark", "transformers.Trainer._save_checkpoint=checkpoint")], ids=len)
+def test_a_transformers_trainer(flags):
     script = """
         import torch, transformers
 
@@ -32,18 +33,20 @@ def test_a_transformers_trainer():
         rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(100, (80, 8))]
         options = transformers.TrainingArguments(
             "out", per_device_train_batch_size=4, gradient_accumulation_steps=2, num_train_epochs=2,
-            eval_strategy="epoch", save_strategy="epoch", use_cpu=True, report_to=[],
+            eval_strategy="epoch", save_steps=10, use_cpu=True, report_to=[],
         )
         model = transformers.GPT2LMHeadModel(config)
         transformers.Trainer(model, options, train_dataset=rows, eval_dataset=rows[:24]).train()
     """
-    report = profiled(script, "--mark", "transformers.Trainer._save_checkpoint=checkpoint")
+    report = profiled(script, *flags)
     steps = report.steps
     assert (steps.count, steps.samples_per_step, report.iterations.count) == (20, 8, 2)
     assert steps.tokens_per_s == pytest.approx(8 * steps.samples_per_s)
     assert calls(report, "gradient/backward", "gradient/optimizer", "gradient/scheduler") == [34, 17, 17]
     assert calls(report, "validation", "validation/data", "checkpoint") == [2, 6, 2]
     assert (report.system.module, "gradient/clip" in report.phases) == ("GPT2LMHeadModel", True)
+    intervals = report.settings.checkpoint_intervals, report.settings.validation_interval
+    assert intervals == (["save_steps=10"], "eval_strategy='epoch'")
 
 
 def test_an_accelerate_loop():

@@ -223,6 +223,41 @@ def test_validation_before_training(over, evaluate):
     assert (own_ms(run.report), run.report.iterations.count) == (plain_ms(10) | validation_ms(3), 1)
 
 
+def one_ahead(batches):
+    """As Accelerate's loaders do, to know which batch is the last."""
+    iterator = iter(batches)
+    current = next(iterator)
+    for following in iterator:
+        yield current
+        current = following
+    yield current
+
+
+@pytest.mark.parametrize("fetch", [iter, one_ahead])
+@pytest.mark.parametrize("batches", [1, 2, 3])
+@pytest.mark.parametrize("when", ["after each epoch", "after an update", "before a forward"])
+@pytest.mark.parametrize("evaluate", [evaluate_under_no_grad, evaluate_with_no_grad_inside])
+def test_validation_ends_with_its_last_batch(evaluate, when, batches, fetch):
+    model, optimizer = parts()
+
+    def validate(moment, is_due=True):
+        if moment == when and is_due:
+            evaluate(model, lambda: fetch(loader(batches)))
+            with torch.no_grad():
+                spend(50)  # such as a moving average, which is no part of validation
+
+    with profiled(model, optimizer) as run:
+        for _ in range(2):
+            for index, batch in enumerate(loader()):
+                validate("before a forward", index == 5)
+                train(model, optimizer, batch)
+                validate("after an update", index == 5)
+            validate("after each epoch")
+    training = plain_ms(20, forward=180) if when == "before a forward" else plain_ms(20) | {"other": 100}
+    assert own_ms(run.report) == training | validation_ms(2 * batches)
+    assert run.report.phases["validation"].calls == 2
+
+
 def test_one_function_that_both_trains_and_validates(over):
     model, optimizer = parts()
 

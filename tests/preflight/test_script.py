@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from lightning_prof.cli.main import main
+from lightning_prof.preflight.experiments import trainer as experiments
 from lightning_prof.tensors.storages import LiveBytes
 from tests.preflight.modules import WEIGHT_BYTES, WIDTH
 
@@ -268,3 +269,26 @@ def test_a_script_that_does_not_reach_its_step(command, script, message):
 def test_bad_command_lines(capsys, arguments, message):
     assert main(["estimate", *arguments]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("real_bytes", [0, 10**9])
+def test_a_pretrained_model(command, monkeypatch, tmp_path_factory, real_bytes):
+    import transformers
+
+    monkeypatch.setattr(experiments, "_REAL_WEIGHT_BYTES", real_bytes)  # with 0 it is as a large model is
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, n_embd=16, n_head=2, vocab_size=100))
+    model.save_pretrained(folder := tmp_path_factory.mktemp("model"))
+    script = """
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(sys.argv[1]).cuda().train()
+    optimizer = torch.optim.AdamW(model.parameters())
+    for tokens in DataLoader(torch.randint(100, (16, 8)), 4):
+        tokens = tokens.to(model.device)
+        model(input_ids=tokens, labels=tokens).loss.backward()
+        optimizer.step()
+    """
+    result = command(script, "--gpu", "T4", arguments=[str(folder)])
+    assert (result["parameters"], result["batch_size"]) == (model.num_parameters(), 4)
+    assert "Samples of more than 8 tokens, which is the length that was traced." in result["left_out"]

@@ -163,7 +163,8 @@ def test_a_step_may_name_cuda():
 def needs_values(module, batch):
     outputs = module.network(batch)
     order = outputs[:, 0].argsort().tolist()
-    assert sorted(order) == list(range(len(batch))), "not a permutation"
+    if sorted(order) != list(range(len(batch))):  # for an `assert`, pytest would spend minutes on the lists' diff
+        raise AssertionError("not a permutation")
     heads = outputs[order].view(-1, 1, 4, WIDTH // 4)
     return F.scaled_dot_product_attention(heads, heads, heads).square().mean()
 

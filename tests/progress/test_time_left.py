@@ -197,6 +197,18 @@ def test_a_plain_loop_knows_its_length_after_one_iteration():
     assert logger.misses_ms() == {0}
 
 
+def test_iterations_need_not_know_their_length():
+    class Rounds:
+        def __iter__(self):
+            return iter(range(3))
+
+        def __len__(self):
+            raise NotImplementedError
+
+    assert plain(lambda run: run.iterations(Rounds())).made == {}
+    assert lightning_prof.Report.load("profile").iterations.count == 3
+
+
 def test_a_plain_loop_can_be_told_its_length():
     assert plain(lambda run: range(4)).made == {}
     assert plain(lambda run: range(4), total_steps=40).misses_ms(since=10) == {0}

@@ -11,12 +11,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lightning_prof._errors import Guard
-from lightning_prof.collectors.memory.peaks import History
+from lightning_prof.collectors.memory.peaks import Readings
 from lightning_prof.collectors.times import summarize
 from lightning_prof.recording.distribution import Distribution
 from lightning_prof.recording.ledger import Span
+from lightning_prof.recording.listeners import Listener
 from lightning_prof.recording.marks import Mark, clean_name, this_thread
-from lightning_prof.recording.recorder import Listener, Recorder
+from lightning_prof.recording.recorder import Recorder
 from lightning_prof.report.reading import parse_report
 from lightning_prof.report.schema import to_json
 from tests.toys import Clock, assert_sound
@@ -103,9 +104,9 @@ def test_percentiles_are_within_a_percent(count):
 
 
 def test_a_history_stays_short_and_even():
-    history = History()
+    history = Readings()
     for step in range(0, 1_000_000, 64):
-        history.add(step, step)
+        history.add((step, step))
     gaps = np.diff([point[0] for point in history.points])
     assert 100 < len(history.points) <= 256
     assert gaps.max() < 1_000_000 / 40

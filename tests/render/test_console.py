@@ -16,7 +16,8 @@ from lightning_prof.render.console.comparison import print_comparison
 from lightning_prof.render.console.report import print_report
 from lightning_prof.render.html.page import html_page
 from lightning_prof.render.markdown import comparison_markdown
-from lightning_prof.report.sections import Finding, Place
+from lightning_prof.report.findings import Finding
+from lightning_prof.report.lines import Place
 from tests.analysis.test_stored_reports import SCHEMA_1
 from tests.toys import Toy, profile, spend
 

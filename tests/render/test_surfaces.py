@@ -14,10 +14,12 @@ from lightning_prof.render.wandb.content import media, summary
 from lightning_prof.render.wandb.workspace import workspace
 from lightning_prof.report.captures import Capture, Copies, Cost, Gap, Gpu, Kernel, Layer, Sync
 from lightning_prof.report.gpu import GpuUse, Sensors
+from lightning_prof.report.lines import Line, Place, Samples
 from lightning_prof.report.progress import Progress
 from lightning_prof.report.ranks import Hang
 from lightning_prof.report.rollouts import Count
-from lightning_prof.report.sections import Line, Phase, Place, Samples, Settings, Steps
+from lightning_prof.report.system import Settings
+from lightning_prof.report.times import Phase, Steps
 
 
 def everything():

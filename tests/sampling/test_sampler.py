@@ -23,7 +23,7 @@ from lightning_prof.collectors.lines.arithmetic import judge
 from lightning_prof.collectors.lines.idleness import find_stays
 from lightning_prof.collectors.lines.tally import MAX_STACKS, Key, Tally, tally_for
 from lightning_prof.hardware.threads import StateProbe
-from lightning_prof.report.sections import Place
+from lightning_prof.report.lines import Place
 from lightning_prof.sampling.sampler import Sampler
 from lightning_prof.sampling.sites import Site
 from lightning_prof.sampling.ticks import Schedule
@@ -92,11 +92,13 @@ def test_computing_is_told_from_waiting():
 
 
 def test_a_long_call_that_holds_the_gil_gets_all_its_time():
-    def hold():
-        ctypes.PyDLL(None).usleep(300_000)
+    def hold(usleep=ctypes.PyDLL(None).usleep):  # noqa: B008
+        usleep(300_000)
 
     def seconds_seen():
-        with sampling() as sampler:
+        with sampling(gap_s=0.04) as sampler:
+            while not sampler.samples:  # its thread can be slow to start
+                nap()
             nap()
             hold()
             nap()

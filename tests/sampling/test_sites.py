@@ -14,7 +14,7 @@ import torch.nn.functional as F
 import torchmetrics
 from torch.utils.data import DataLoader
 
-from lightning_prof._origins import users_frame
+from lightning_prof._origins import library_of, users_frame
 from lightning_prof._secrets import masked_source
 from lightning_prof.sampling.sites import SiteReader
 from lightning_prof.sampling.stacks import Stack, read_stack
@@ -140,6 +140,15 @@ def test_a_librarys_dataset_is_blamed_before_the_loop_around_it():
 def test_the_frame_to_blame(packages, expected):
     files = [f"/env/site-packages/{name}/a.py" if name else "/project/train.py" for name in packages]
     assert users_frame(files) == expected
+
+
+def test_a_library_is_one_wherever_pip_has_put_it(tmp_path, monkeypatch):
+    target = tmp_path / "libs [cpu]"
+    (target / "albums-1.0.dist-info").mkdir(parents=True)
+    (target / "albums-1.0.dist-info/RECORD").write_text("../../bin/albums,,\nalbums/data.py,,\ncovers.py,,\n")
+    monkeypatch.syspath_prepend(target)
+    files = ("albums/data.py", "covers.py", "train.py", "albums_of_mine/data.py")
+    assert [library_of(str(target / file)) for file in files] == ["albums", "covers", None, None]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,8 @@ from lightning_prof.analysis.traces.gpu import gpu_summary
 from lightning_prof.analysis.traces.layers import own_costs
 from lightning_prof.analysis.traces.operators import costliest_operators
 from lightning_prof.analysis.traces.stacks import flame_graphs
-from lightning_prof.report.sections import Change, Place
+from lightning_prof.report.findings import Change
+from lightning_prof.report.lines import Place
 from tests.traces.recording import PAGEABLE, PINNED, Recording
 
 FETCH = "enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__"

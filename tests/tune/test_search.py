@@ -5,16 +5,21 @@ from dataclasses import asdict
 
 import pytest
 
+from lightning_prof.report.findings import Change, Finding
+from lightning_prof.report.lines import Place
 from lightning_prof.report.schema import Report
-from lightning_prof.report.sections import Block, Change, DatasetFacts, Finding, Phase, Place, Settings, Steps, System
+from lightning_prof.report.system import DatasetFacts, Settings, System
+from lightning_prof.report.times import Block, Phase, Steps
 from lightning_prof.tune.display import print_tuning
 from lightning_prof.tune.length import has_probed_enough, steps_and_warmup
-from lightning_prof.tune.messages import Failure, Fingerprint, Measurement, Site
+from lightning_prof.tune.messages import EditSite, Fingerprint, Measurement, TrialFailure
 from lightning_prof.tune.search import Search
 from lightning_prof.tune.trials import OutOfTimeError, TrialError, Trials
 from tests.toys import ROOT
 
-SITES = {name: Site(Place("train.py", line, "main"), "x = [red]") for line, name in enumerate(("loader", "trainer"), 7)}
+SITES = {
+    name: EditSite(Place("train.py", line, "main"), "x = [red]") for line, name in enumerate(("loader", "trainer"), 7)
+}
 START_UP_S = 4
 
 
@@ -48,7 +53,7 @@ class Machine:
         seconds, failure = START_UP_S + one_off_s + steps * step_s, self.failure(given)
         if seconds > limit_s or (failure and failure.outcome == "timed_out"):
             self.now += limit_s
-            return Failure("timed_out", "It hung.")
+            return TrialFailure("timed_out", "It hung.")
         self.now += seconds
         if failure:
             return failure
@@ -242,7 +247,7 @@ def test_weights_that_become_nan_are_never_a_gain():
 @pytest.mark.parametrize("outcome", ["failed", "out_of_memory", "timed_out"])
 def test_a_trial_that_does_not_finish_is_a_result(outcome):
     def failure(settings):
-        return Failure(outcome, "Why.") if "num_workers" in settings else None
+        return TrialFailure(outcome, "Why.") if "num_workers" in settings else None
 
     tuning = SlowLoader(failure=failure, cpus=2, compute_ms=lambda one: 1 if "torch_threads" in one else 50).tune()
     assert outcomes(tuning)["num_workers"] == outcome
@@ -251,7 +256,7 @@ def test_a_trial_that_does_not_finish_is_a_result(outcome):
 
 def test_a_value_that_fails_leaves_the_one_below_it():
     def failure(settings):
-        return Failure("out_of_memory", "") if settings.get("num_workers", 0) > 4 else None
+        return TrialFailure("out_of_memory", "") if settings.get("num_workers", 0) > 4 else None
 
     assert SlowLoader(failure=failure).tune().changes[0].value == 4
 
@@ -268,7 +273,7 @@ def test_the_budget_is_kept_and_an_answer_is_never_made_of_a_cut(budget_s):
 
 def test_a_script_that_cannot_be_measured_raises():
     with pytest.raises(TrialError):
-        Machine(failure=lambda settings: Failure("failed", "")).tune()
+        Machine(failure=lambda settings: TrialFailure("failed", "")).tune()
     with pytest.raises(OutOfTimeError):
         Machine().tune(budget_s=3)
     assert Machine().tune(budget_s=6).verdict == "unfinished"

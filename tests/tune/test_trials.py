@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from lightning_prof.tune.launcher import Launcher
-from lightning_prof.tune.messages import Failure, Measurement, Order
+from lightning_prof.tune.messages import Measurement, Order, TrialFailure
 from tests.toys import ROOT
 from tests.tune.scripts import PLAIN, TRAINER, files, line_of, processes_here, write
 
@@ -126,7 +126,7 @@ def test_a_slow_trial_is_given_up(launch):
 )
 def test_a_trial_that_fails_says_why_and_leaves_no_worker(launch, body, each_step, outcome, reason):
     write(body, each_step=each_step, loader="num_workers=2")
-    failure = launch(expected=Failure)
+    failure = launch(expected=TrialFailure)
     assert failure.outcome == outcome
     assert reason in failure.reason
     assert files() == ["train.py"]
@@ -137,7 +137,7 @@ def test_a_trial_that_hangs_is_killed_with_its_daemons(launch):
     Path("train.py").write_text(
         f"import subprocess, sys, time\n{daemon}\nprint('started', flush=True)\ntime.sleep(600)"
     )
-    assert launch(expected=Failure, limit_s=10).outcome == "timed_out"
+    assert launch(expected=TrialFailure, limit_s=10).outcome == "timed_out"
     assert "started" in launch.launcher.output
 
 
@@ -146,5 +146,5 @@ def test_the_users_own_sitecustomize_still_runs(launch, monkeypatch, tmp_path_fa
     (folder / "sitecustomize.py").write_text("print('customized')")
     monkeypatch.setenv("PYTHONPATH", str(folder), prepend=":")
     Path("train.py").write_text("")
-    assert launch(expected=Failure).reason == "It ended without a training step."
+    assert launch(expected=TrialFailure).reason == "It ended without a training step."
     assert launch.launcher.output == "customized\n"

@@ -10,14 +10,15 @@ from lightning_prof.analysis.findings import (
     hangs,
     lines,
     memory,
+    optimizers,
     pauses,
     phases,
     ranks,
     rollouts,
     slowdown,
 )
+from lightning_prof.report.findings import Finding
 from lightning_prof.report.schema import Report
-from lightning_prof.report.sections import Finding
 
 RULES: tuple[Callable[[Report], Iterable[Finding]], ...] = (
     hangs.hang,
@@ -33,6 +34,7 @@ RULES: tuple[Callable[[Report], Iterable[Finding]], ...] = (
     slowdown.slowdown,
     phases.input_bound,
     rollouts.rollout_bound,
+    optimizers.optimizer_bound,
     phases.slow_hook,
     phases.logging_bound,
     phases.checkpoint_bound,
@@ -47,7 +49,7 @@ RULES: tuple[Callable[[Report], Iterable[Finding]], ...] = (
 
 # Of two findings at one line, the one with more seconds stays, after a more specific kind has been given this weight.
 _SPECIFICITY = {
-    "slowdown": 4.0,
+    "slowdown": 3.0,  # so it wins once the line's time has doubled; a busy machine alone can do nearly that
     "collective_bound": 3.0,
     "stall": 2.0,
     "straggler": 2.0,

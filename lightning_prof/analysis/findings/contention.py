@@ -4,10 +4,12 @@ from collections.abc import Iterator
 
 from lightning_prof._phases import STAGE_PHASE
 from lightning_prof._units import counted, line_name
-from lightning_prof.analysis.findings.floors import LEAST_QUEUED, cost, matters
+from lightning_prof.analysis.findings.floors import LEAST_QUEUED, NEARLY_ALL_CPU_TIME, cost, matters
+from lightning_prof.report.findings import Change, Finding
+from lightning_prof.report.lines import Samples
 from lightning_prof.report.schema import Report
-from lightning_prof.report.sections import Change, CpuUse, Finding, Samples
 from lightning_prof.report.shares import cpus_of_a_rank, seconds_in, steady_total
+from lightning_prof.report.times import CpuUse
 
 
 def cpu_contention(report: Report) -> Iterator[Finding]:
@@ -16,7 +18,7 @@ def cpu_contention(report: Report) -> Iterator[Finding]:
         blocked_s = min(_blocked_seconds(report, cpu), steady_total(report.phases) - queued_s)
         if report.gpu is not None and report.gpu.idle_s is not None:
             blocked_s = min(blocked_s, report.gpu.idle_s)
-        found = _rival(report, blocked_s) or _threads(report, queued_s + blocked_s) or _others(report, cpu, queued_s)
+        found = _rival(report, blocked_s) or _threads(report, queued_s + blocked_s) or _queued(report, cpu, queued_s)
         if found is not None:
             yield found
 
@@ -55,7 +57,7 @@ def _threads(report: Report, seconds: float) -> Finding | None:
     return Finding("cpu_contention", None, None, seconds, evidence, advice, None, [Change("torch_threads", cpus)])
 
 
-def _others(report: Report, cpu: CpuUse, seconds: float) -> Finding | None:
+def _queued(report: Report, cpu: CpuUse, seconds: float) -> Finding | None:
     system, workers = report.system, report.settings.num_workers
     loading_s = seconds_in(report.phases, f"{STAGE_PHASE[report.stage]}/data")
     if workers and matters(report, loading_s, max(report.steps.timed, 1)):
@@ -71,4 +73,10 @@ def _others(report: Report, cpu: CpuUse, seconds: float) -> Finding | None:
     fewer = ", or lower num_workers" if workers else ""
     fewer += ", or lower torch.set_num_threads" if (system.torch_threads or 1) > 1 else ""
     advice = f"Look for other processes on these CPUs, or ask for more CPUs{fewer}."
+    if cpu.process_s > NEARLY_ALL_CPU_TIME * cpus_of_a_rank(system) * cpu.elapsed_s:
+        evidence += " The process's own threads took nearly all of the CPU time."
+        advice = (
+            "Libraries such as NumPy and OpenCV keep threads of their own beside torch's. Limit those, as with "
+            f"OPENBLAS_NUM_THREADS=1 or cv2.setNumThreads(0){fewer}."
+        )
     return Finding("cpu_contention", None, None, seconds, evidence, advice)

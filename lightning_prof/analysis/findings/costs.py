@@ -1,7 +1,7 @@
 """What a finding costs over the whole run."""
 
+from lightning_prof.report.findings import Finding
 from lightning_prof.report.schema import Report
-from lightning_prof.report.sections import Finding
 
 _PAID_ONCE = ("slow_startup", "hang", "recompile")
 

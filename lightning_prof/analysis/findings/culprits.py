@@ -8,8 +8,9 @@ from typing import NamedTuple
 from lightning_prof._phases import is_steady, is_within
 from lightning_prof._units import line_name
 from lightning_prof.analysis.findings.floors import LEAST_SHARE_OF_A_COST
+from lightning_prof.report.findings import Change
+from lightning_prof.report.lines import Line, Place, Samples
 from lightning_prof.report.schema import Report
-from lightning_prof.report.sections import Change, Line, Place, Samples
 from lightning_prof.report.shares import seconds_in
 
 _WHERE = {"thread": ", on a thread that training waits for", "worker": ", in a loader worker"}
@@ -27,6 +28,7 @@ _ADVICE_BY_CALL = {
     r"\w*json\.load|pickle\.load|yaml\.|pandas\.read_|(torch|numpy)\.load": (
         "If it reads the same data each time, read that once and keep it."
     ),
+    r".*\.from_pretrained$": "Load that once, before training, and keep it.",
     r"pandas\.": "Convert the columns to arrays once, with to_numpy(), and index those.",
     r"torch\.(tensor|Tensor|\w+Tensor)$": "Build the tensor from one NumPy array, and not from a list.",
     r"print$|logging\.|tqdm\.": "Print less, or less often.",
@@ -57,6 +59,8 @@ class Culprit(NamedTuple):
 
     @property
     def waits(self) -> bool | None:
+        if self.line.call == "time.sleep":
+            return True  # on a busy machine it is mostly seen after it has woken, in the queue for a CPU
         share = share_of([self.line], "waiting_s")
         return None if share is None else share > 0.5
 
@@ -114,10 +118,14 @@ def name_of(culprit: Culprit) -> str:
     return name + _WHERE.get(line.where, "")
 
 
+def call_name(call: str) -> str:
+    """The sampler writes a method of an unknown object as `.item`."""
+    return f"{call[1:]}()" if call.startswith(".") else call
+
+
 def what_it_does(culprit: Culprit) -> str:
     """A sentence, with a leading space; empty if nothing is known."""
-    call = culprit.line.call
-    called = call and (f"{call[1:]}()" if call.startswith(".") else call)
+    called = culprit.line.call and call_name(culprit.line.call)
     if culprit.line.kind == "arithmetic" and not culprit.waits:
         return " It computes on tensors."
     if culprit.is_loop:

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from lightning_prof.analysis.findings.floors import LEAST_SECONDS, cost, matters
+from lightning_prof.report.findings import Change, Finding
+from lightning_prof.report.lines import Samples
 from lightning_prof.report.schema import Report
-from lightning_prof.report.sections import Change, Finding, Samples
 from lightning_prof.report.shares import steady_total
 
 

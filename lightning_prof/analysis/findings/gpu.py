@@ -8,9 +8,10 @@ from lightning_prof._units import counted, duration, line_name
 from lightning_prof.analysis.findings.culprits import line_advice, name_of, steady_lines, what_it_does
 from lightning_prof.analysis.findings.floors import cost, matters
 from lightning_prof.analysis.findings.lines import is_in_the_step, slow_python
+from lightning_prof.report.findings import Change, Finding
 from lightning_prof.report.gpu import GpuUse
+from lightning_prof.report.lines import Line
 from lightning_prof.report.schema import Report
-from lightning_prof.report.sections import Change, Finding, Line
 from lightning_prof.report.shares import own_seconds
 
 

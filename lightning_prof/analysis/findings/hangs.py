@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 from lightning_prof._origins import FOUNDATIONS, library_of
 from lightning_prof._units import counted, duration, line_name, rank_names, step_name
+from lightning_prof.analysis.findings.culprits import call_name
 from lightning_prof.analysis.findings.floors import LONGEST_EXPECTED_PAUSE_S
+from lightning_prof.report.findings import Finding
+from lightning_prof.report.lines import Place
 from lightning_prof.report.ranks import AllRanks, Hang
 from lightning_prof.report.schema import Report
-from lightning_prof.report.sections import Finding, Place
 
 _GROUPS_NAMED = 4
 _EXPECTED = {
@@ -192,7 +194,7 @@ def _positions(groups: Sequence[Hang]) -> str:
 def _position(group: Hang) -> str:
     place = _users_place(group) if group.activity == "collective" else group.place
     at = f" at {line_name(place.file, place.line)}" if place else ""
-    call = f" in {group.call[1:] + '()' if group.call.startswith('.') else group.call}" if group.call else ""
+    call = f" in {call_name(group.call)}" if group.call else ""
     if group.activity == "collective":
         doing = f"{_subject(group.ranks, 'waits', 'wait')} for other ranks in {group.collective or 'a collective'}{at}"
     elif group.where in _WHERE:

@@ -16,9 +16,10 @@ from lightning_prof.analysis.findings.culprits import (
     steady_lines,
     what_it_does,
 )
-from lightning_prof.analysis.findings.floors import LEAST_OTHER_STARTUP, LEAST_STARTUP, cost, matters
+from lightning_prof.analysis.findings.floors import LEAST_OTHER_STARTUP, LEAST_STARTUP, cost, line_matters
+from lightning_prof.report.findings import Change, Finding
+from lightning_prof.report.lines import Line, Samples
 from lightning_prof.report.schema import Report
-from lightning_prof.report.sections import Change, Finding, Line
 
 _MOST_HOT_LINES = 3
 _KEEP_THE_RESULT = "Save its result to a file, and skip the work when that file exists."
@@ -44,7 +45,7 @@ def hot_line(report: Report) -> Iterator[Finding]:
     if report.gpu is not None and report.gpu.idle_s is not None:
         return  # `gpu_idle` names the lines that matter
     for culprit in slow_python(report):
-        if not matters(report, culprit.seconds, max(report.steps.timed, 1)):
+        if not line_matters(report, culprit.seconds):
             return
         each = duration(culprit.seconds / max(report.steps.timed, 1))
         evidence = f"{cost(report, culprit.seconds)} went to {name_of(culprit)}: {each} a step.{what_it_does(culprit)}"
@@ -71,12 +72,14 @@ def _avoidable(report: Report, line: Line) -> Line:
 
 
 def slow_startup(report: Report) -> Iterator[Finding]:
-    parts = report.samples.startup if report.samples and report.steps.count else {}
+    samples = report.samples or Samples()
+    parts = samples.startup if report.steps.count else {}
     whole_s = (report.startup_s or 0.0) + report.wall_s
     for path, seconds in parts.items():
         is_known = leaf_of(path) in _PARTS_OF_STARTUP
         culprit = culprit_of((line for line in report.lines if line.phase == path and line.kind != "import"), seconds)
         lost_s = min(seconds if is_known else culprit.seconds if culprit else 0.0, report.startup_s or 0.0)
+        lost_s -= samples.longest_collection.get(path, 0.0)
         least_s, least_share = LEAST_STARTUP if is_known else LEAST_OTHER_STARTUP
         if lost_s >= max(least_s, least_share * whole_s):
             yield _startup_finding(report, path, seconds, lost_s, culprit)

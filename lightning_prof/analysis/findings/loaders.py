@@ -7,12 +7,14 @@ from lightning_prof._phases import STAGE_PHASE, top_of
 from lightning_prof._units import counted
 from lightning_prof.analysis.findings.culprits import Advice, Culprit, lines_in, share_of, specific_advice
 from lightning_prof.analysis.findings.floors import LEAST_SHARE
+from lightning_prof.report.findings import Change
 from lightning_prof.report.schema import Report
-from lightning_prof.report.sections import Change, DatasetFacts, Phase
 from lightning_prof.report.shares import cpus_of_a_rank, seconds_in, steady_total
+from lightning_prof.report.system import DatasetFacts
+from lightning_prof.report.times import Phase
 
 _HANDOVER_S = 0.002  # about what it costs to pass a batch between processes
-_MOST_WAITING_WORKERS = 16
+MOST_WAITING_WORKERS = 16
 _CHEAPER = "Make each sample cheaper: decode and tokenize ahead of time, cache, or fetch whole batches at once."
 
 
@@ -81,7 +83,7 @@ def _about_workers(report: Report, loader: Loader, seconds: float) -> Advice:
     if (waiting_share or 0.0) > 0.5:
         rest_s = max(steady_total(report.phases) - seconds, 1e-9)
         enough = math.ceil(max(workers, 1) * (seconds + rest_s) / rest_s)
-        more = max(min(max(enough, 4), _MOST_WAITING_WORKERS), 2 * workers)
+        more = max(min(max(enough, 4), MOST_WAITING_WORKERS), 2 * workers)
     else:
         if (free := _free_cpus(report, workers)) < 1:
             unknown = f" If samples wait for a disk or the network, try num_workers={max(2 * workers, 2)} all the same."

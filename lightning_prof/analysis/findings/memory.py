@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from lightning_prof._units import amount, counted, size, step_name
 from lightning_prof.analysis.findings.floors import LEAST_HEADROOM, LEAST_LEAK_BYTES, NEAR_LIMIT_STEPS
 from lightning_prof.analysis.findings.slowdown import work_grew
+from lightning_prof.report.findings import Change, Finding
 from lightning_prof.report.memory import Holder, Memory
 from lightning_prof.report.schema import Report
-from lightning_prof.report.sections import Change, Finding
 
 _ADVICE = {
     "activations": "Lower the batch size and accumulate gradients, or use activation checkpointing or mixed precision.",
@@ -26,6 +26,8 @@ _LEAK_ADVICE = {
     'BasePredictionWriter(write_interval="batch").',
     "cache": "If {name} is a cache or a buffer that stops growing before the limit, nothing is wrong. Otherwise, cap "
     "its size.",
+    "allocator": "Small tensors or arrays that outlive a step keep the large blocks around them from being used again. "
+    "Keep Python numbers in their place, or set MALLOC_MMAP_THRESHOLD_=65536, which can slow steps down.",
     "workers": "This may be a cache that is still filling, of which each worker has its own. If it will not stop "
     "before the limit, cap what the dataset, its transforms or the environment keep, or use fewer workers.",
     "worker_copies": "Keep {name} in NumPy arrays or tensors, not in Python lists or dicts; strings need a fixed-width "
@@ -51,9 +53,9 @@ def _leak_advice(holder: Holder) -> str:
     if holder.kind in ("metric", "figures", "predictions"):
         return _LEAK_ADVICE[holder.kind].format(name=holder.name) + (f" {detach}" if holder.keeps_graphs else "")
     if holder.keeps_graphs:
-        return detach
-    if holder.kind == "cache":
-        return _LEAK_ADVICE["cache"].format(name=holder.name)
+        return f"{detach} If that comes from validation, run the validation under torch.no_grad()."
+    if holder.kind in ("cache", "allocator"):
+        return _LEAK_ADVICE[holder.kind].format(name=holder.name)
     return f"Clear {holder.name} or cap its length, and keep only the numbers that you need."
 
 
@@ -72,10 +74,14 @@ def _is_leak(memory: Memory, steps: int) -> bool:
     return growth > 0 and (growth * steps >= LEAST_LEAK_BYTES or (memory.steps_until_limit or 0) <= NEAR_LIMIT_STEPS)
 
 
+def _has_owner(memory: Memory) -> bool:
+    return any(holder.kind != "allocator" for holder in memory.growing)
+
+
 def memory_leak(report: Report) -> Iterator[Finding]:
     ranks = _of_each_rank(report)
     # Growth that nothing holds is activations, if the steps grow with it.
-    suspects = [entry for entry in ranks if entry[1].growing] if work_grew(report) else ranks
+    suspects = [entry for entry in ranks if _has_owner(entry[1])] if work_grew(report) else ranks
     if leaks := [entry for entry in suspects if _is_leak(entry[1], report.steps.count)]:
         yield _leak(*min(leaks, key=lambda entry: entry[1].steps_until_limit or 0), report.steps.count)
     if leaks := [entry for entry in ranks if entry[1].in_workers and entry[1].in_workers[0].bytes >= LEAST_LEAK_BYTES]:
@@ -104,7 +110,7 @@ def _leak(rank: int | None, memory: Memory, steps: int) -> Finding:
 
 def _as_sentence(text: str, first: Holder) -> str:
     """A name from the code keeps its case."""
-    return text[0].upper() + text[1:] if first.kind in ("figures", "predictions") else text
+    return text[0].upper() + text[1:] if first.kind in ("figures", "predictions", "allocator") else text
 
 
 def _leak_in_workers(rank: int | None, memory: Memory) -> Finding:

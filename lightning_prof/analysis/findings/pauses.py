@@ -24,8 +24,10 @@ from lightning_prof.analysis.findings.culprits import (
 from lightning_prof.analysis.findings.floors import cost, matters
 from lightning_prof.analysis.findings.loaders import Loader, keeping_workers
 from lightning_prof.analysis.findings.stalled import stalls_over_ranks
+from lightning_prof.report.findings import Finding
+from lightning_prof.report.lines import Place
 from lightning_prof.report.schema import Report
-from lightning_prof.report.sections import Finding, Place, SlowStep
+from lightning_prof.report.times import SlowStep
 
 _STEPS_NAMED = 5
 _ONE_COLLECTION_S = 1.0

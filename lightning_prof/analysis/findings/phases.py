@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from lightning_prof._origins import library_of
 from lightning_prof._phases import OWN_WORK, STAGE_PHASE, TRANSFER_HOOKS, is_within, leaf_of, parent_of
 from lightning_prof._units import counted, duration
 from lightning_prof.analysis.findings.culprits import (
@@ -17,25 +18,31 @@ from lightning_prof.analysis.findings.culprits import (
 from lightning_prof.analysis.findings.floors import cost, matters
 from lightning_prof.analysis.findings.loaders import Loader, loader_advice
 from lightning_prof.analysis.findings.stalled import stalls_by_phase
+from lightning_prof.report.findings import Change, Finding
+from lightning_prof.report.lines import Line, Samples
 from lightning_prof.report.schema import Report
-from lightning_prof.report.sections import Change, Finding, Line, Phase
 from lightning_prof.report.shares import seconds_in
+from lightning_prof.report.times import Phase
 
 _METRICS_ADVICE = "Log the costly metric less often, or in a binned form (torchmetrics' thresholds=)."
 
 
-def _recurring(report: Report, path: str) -> float:
-    """A phase's time without the imports in it, which happen once."""
-    imports = report.samples.imports if report.samples else {}
-    return seconds_in(report.phases, path) - sum(one for where, one in imports.items() if is_within(where, path))
+def _recurring(report: Report, path: str, collecting_s: float = 0.0) -> float:
+    """A phase's time without its imports, and without its longest garbage collection or `collecting_s`, if more."""
+    samples = report.samples or Samples()
+    importing_s, longest_s = (
+        sum(seconds for where, seconds in by_phase.items() if is_within(where, path))
+        for by_phase in (samples.imports, samples.longest_collection)
+    )
+    return seconds_in(report.phases, path) - importing_s - max(longest_s, collecting_s)
 
 
 def _regular(report: Report, path: str) -> float:
     """A phase's time without the stalls and the garbage collection in it that are findings of their own."""
     stalled = [entry.seconds for where, entry in stalls_by_phase(report).items() if is_within(where, path)]
-    collecting = sum(line.seconds for line in _garbage_apart(report, path))
-    apart = sum(seconds for seconds in stalled if matters(report, seconds))
-    return _recurring(report, path) - apart - collecting * matters(report, report.gc_s or 0.0)
+    collecting = _garbage_apart(report, path) if matters(report, report.gc_s or 0.0) else []
+    recurring_s = _recurring(report, path, sum(line.seconds for line in collecting))
+    return recurring_s - sum(seconds for seconds in stalled if matters(report, seconds))
 
 
 def _garbage_apart(report: Report, path: str) -> list[Line]:
@@ -134,7 +141,11 @@ def checkpoint_bound(report: Report) -> Iterator[Finding]:
         f"Checkpoints took {cost(report, seconds)}: {each_call(report, 'checkpoint', 'save')}, "
         f"in {counted(report.steps.count, 'step')}."
     )
-    if report.system.loop == "plain":
+    if intervals := report.settings.checkpoint_intervals:
+        evidence += f" The interval is {' and '.join(intervals)}."
+    if report.system.loop == "plain" and intervals:
+        advice = "Save less often (save_strategy, save_steps)."
+    elif report.system.loop == "plain":
         advice = "Save less often, or in the background with torch.distributed.checkpoint.async_save."
     else:
         otherwise = (
@@ -149,9 +160,8 @@ def validation_bound(report: Report) -> Iterator[Finding]:
     if report.stage != "fit" or not matters(report, seconds, _calls(report, "validation/forward")):
         return
     evidence = f"Validation took {cost(report, seconds)}: {each_call(report, 'validation', 'run')}."
-    less = "Validate less often (val_check_interval, check_val_every_n_epoch) or on less (limit_val_batches)."
-    if report.system.loop == "plain":
-        less = "Validate less often, or on fewer batches. Every loop with no backward pass counts as validation."
+    if interval := report.settings.validation_interval:
+        evidence += f" The interval is {interval}."
     culprit = phase_culprit(report, "validation")
     first = Advice(specific_advice(culprit) or "")
     if (loading_s := seconds_in(report.phases, "validation/data")) > seconds / 2:
@@ -160,5 +170,20 @@ def validation_bound(report: Report) -> Iterator[Finding]:
     elif (share := seconds_in(report.phases, "validation/metrics") / seconds) > 0.5:
         evidence += f" {share:.0%} of it is computing metrics."
         first = Advice(_METRICS_ADVICE)
-    advice = Advice(f"{first.text} {less}".lstrip(), first.changes)
-    yield phase_finding(report, "validation_bound", "validation", seconds, evidence, advice)
+    advice = Advice(f"{first.text} {_validating_less(report)}".lstrip(), first.changes)
+    if culprit and culprit.line.kind == "arithmetic" and library_of(culprit.place.file):
+        # A layer of a library's model is not a line to change.
+        yield Finding("validation_bound", "validation", None, seconds, evidence, advice.text, None, [*advice.changes])
+    else:
+        yield phase_finding(report, "validation_bound", "validation", seconds, evidence, advice)
+
+
+def _validating_less(report: Report) -> str:
+    interval = report.settings.validation_interval
+    if interval == "val_check_interval=1":
+        return "An int counts batches, so that validates after every one. For once an epoch, write 1.0."
+    if report.system.loop != "plain":
+        return "Validate less often (val_check_interval, check_val_every_n_epoch) or on less (limit_val_batches)."
+    if interval:
+        return "Evaluate less often (eval_strategy, eval_steps), or on a smaller eval_dataset."
+    return "Validate less often, or on fewer batches. Every loop with no backward pass counts as validation."

@@ -18,9 +18,10 @@ from lightning_prof.analysis.findings.culprits import (
 )
 from lightning_prof.analysis.findings.floors import cost, matters
 from lightning_prof.analysis.findings.stalled import stalls_over_ranks
+from lightning_prof.report.findings import Finding
+from lightning_prof.report.lines import Place
 from lightning_prof.report.ranks import Rank
 from lightning_prof.report.schema import Report
-from lightning_prof.report.sections import Finding, Place
 from lightning_prof.report.shares import own_seconds, seconds_in, work_seconds
 
 BACKWARD = "gradient/backward"

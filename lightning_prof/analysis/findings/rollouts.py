@@ -8,9 +8,9 @@ from lightning_prof.analysis.findings.culprits import Advice, Culprit, line_advi
 from lightning_prof.analysis.findings.floors import cost, matters
 from lightning_prof.analysis.findings.phases import each_call, one_epoch, phase_culprit, phase_finding
 from lightning_prof.analysis.rollouts import PARTS, rollout_parts
+from lightning_prof.report.findings import Finding
 from lightning_prof.report.rollouts import Rollouts
 from lightning_prof.report.schema import Report
-from lightning_prof.report.sections import Finding
 from lightning_prof.report.shares import seconds_in
 
 _SMALL_BATCH = 8

@@ -8,12 +8,15 @@ from lightning_prof._phases import WAITING_FOR_RANKS, outside_steps, parent_of, 
 from lightning_prof._units import duration
 from lightning_prof.analysis.findings.culprits import Culprit, culprit_of, lines_in, name_of, what_it_does
 from lightning_prof.analysis.findings.floors import LEAST_GROWTH, cost, matters
+from lightning_prof.report.findings import Finding
+from lightning_prof.report.lines import Line
 from lightning_prof.report.schema import Report
-from lightning_prof.report.sections import Block, Finding
+from lightning_prof.report.times import Block
 
 _PARTS = 6
 _LEAST_STEPS = 5 * _PARTS
-_MUCH_MORE = 1.5
+_MUCH_MORE = 0.5  # of an early step's time
+_PASSES = ("gradient/forward", "gradient/backward")
 _SHARE_OF_A_YARDSTICK = 0.05
 _DRIFT_OF_WORKERS = 2.0
 
@@ -75,9 +78,17 @@ def _drift(report: Report, path: str, early: dict[str, float], late: dict[str, f
     early_s = sum(early.values())
     large = (one for one in early if early[one] > _SHARE_OF_A_YARDSTICK * early_s > 0 and one != path)
     drift = min((late.get(one, 0.0) / early[one] for one in large), default=1.0)
-    # Other processes can take CPUs from busy workers and spare a training thread that mostly waits.
-    is_in_workers = any(line.where == "worker" for line in lines_in(report.lines, path))
-    return max(drift, _DRIFT_OF_WORKERS if is_in_workers else 1.0)
+    lines = lines_in(report.lines, path)
+    if any(line.where == "worker" for line in lines):
+        # Other processes can take CPUs from busy workers and spare a training thread that mostly waits.
+        return max(drift, _DRIFT_OF_WORKERS)
+    return 1 + max(drift - 1, 0.0) * (1 - _share_asleep(lines))
+
+
+def _share_asleep(lines: Sequence[Line]) -> float:
+    """A wait for a timer or a server is no longer on a slower machine, but one for workers or arithmetic is."""
+    asleep_s = sum(line.waiting_s or 0.0 for line in lines if line.kind not in ("worker", "arithmetic"))
+    return asleep_s and asleep_s / sum(line.seconds for line in lines)
 
 
 def _grown_line(report: Report, path: str, growth_s: float) -> Culprit | None:
@@ -91,14 +102,19 @@ def work_grew(report: Report) -> bool:
     parts = _parts(report.blocks)
     if not all(parts):
         return False
-    early, late = (_own_seconds_a_step(part, report.stage) for part in (parts[0], parts[-1]))
-    return _batches_grew(early, late) and sum(late.values()) > _MUCH_MORE * sum(early.values())
+    early, *_, before_last, last = (_own_seconds_a_step(part, report.stage) for part in parts)
+
+    def has_added(late: dict[str, float], share: float) -> bool:
+        added_s = sum(late.get(path, 0.0) - early.get(path, 0.0) for path in _PASSES)
+        return _batches_grew(early, late) and added_s > share * sum(early.values())
+
+    # A machine that is busy for a moment slows the last part alone.
+    return has_added(last, _MUCH_MORE) and has_added(before_last, _MUCH_MORE / 2)
 
 
 def _batches_grew(early: dict[str, float], late: dict[str, float]) -> bool:
     """Forward and backward grow together when there is more to compute, as with sequences sorted by length."""
-    both = ("gradient/forward", "gradient/backward")
-    forward, backward = (late.get(path, 0.0) - early.get(path, 0.0) for path in both)
+    forward, backward = (late.get(path, 0.0) - early.get(path, 0.0) for path in _PASSES)
     return min(forward, backward) > max(forward, backward) / 5
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from lightning_prof._phases import WAITING_FOR_RANKS, top_of
 from lightning_prof.analysis.findings.floors import MOST_STALLED_STEPS
 from lightning_prof.report.schema import Report
-from lightning_prof.report.sections import SlowStep
+from lightning_prof.report.times import SlowStep
 
 
 class Stalled(NamedTuple):

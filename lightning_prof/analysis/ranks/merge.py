@@ -20,7 +20,7 @@ from lightning_prof.report.memory import Memory
 from lightning_prof.report.ranks import Rank
 from lightning_prof.report.reading import parse_brief, parse_report
 from lightning_prof.report.schema import MAX_ARTIFACTS, Report, Status
-from lightning_prof.report.sections import Phase, Steps
+from lightning_prof.report.times import Phase, Steps
 
 Parser = Callable[[bytes, str], Report]
 Source = Callable[[Parser], Report]  # reads one rank's report, with the given parser if it has to parse

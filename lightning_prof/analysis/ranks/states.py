@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from lightning_prof.analysis.ranks.digest import Digest, spreads
+from lightning_prof.report.findings import Failure
 from lightning_prof.report.ranks import AllRanks, Hang
-from lightning_prof.report.sections import Failure
 
 _MOST_GROUPS = 16
 _CLOCKS_DIFFER_S = 2.0

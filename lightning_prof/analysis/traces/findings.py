@@ -7,7 +7,7 @@ from lightning_prof._units import counted, duration, size
 from lightning_prof.analysis.findings.floors import LEAST_SHARE
 from lightning_prof.analysis.traces import names
 from lightning_prof.report.captures import Gap, Gpu, Sync
-from lightning_prof.report.sections import Change, Finding
+from lightning_prof.report.findings import Change, Finding
 
 
 def find_in_trace(gpu: Gpu) -> list[Finding]:

@@ -5,7 +5,7 @@ import sys
 
 from lightning_prof._origins import FOUNDATIONS
 from lightning_prof._phases import TOP_LEVEL
-from lightning_prof.report.sections import Place
+from lightning_prof.report.lines import Place
 
 LAYER = "layer: "  # begins the range that `TraceCapture(layers=True)` puts around a module's call
 NO_OPERATOR = "outside any operator"

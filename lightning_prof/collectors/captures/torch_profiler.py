@@ -10,7 +10,7 @@ import torch
 import torch.autograd.profiler as autograd_profiler
 
 from lightning_prof._patches import Patches, between
-from lightning_prof.recording.recorder import Listener
+from lightning_prof.recording.listeners import Listener
 from lightning_prof.recording.tree import Node
 
 _PLAIN_NAME = re.compile(r"[\w /.#-]*", re.ASCII)

@@ -4,18 +4,11 @@ from typing import Any
 
 import torch
 
-from lightning_prof.tensors.flops import FlopTally
+from lightning_prof.tensors.flops import FUSED_ATTENTION, FlopTally
 
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "addmm_", "baddbmm_")
-_ATTENTION = ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
-_COUNTED = {
-    f"aten::{name}"
-    for name in (
-        *_PRODUCTS,
-        *(f"_scaled_dot_product_{kind}" for kind in _ATTENTION),
-        *("_scaled_mm", "_grouped_mm", "convolution", "mkldnn_rnn_layer", "_cudnn_rnn"),
-    )
-}
+_OTHERS = ("_scaled_mm", "_grouped_mm", "convolution", "mkldnn_rnn_layer", "_cudnn_rnn")
+_COUNTED = {f"aten::{name}" for name in (*_PRODUCTS, *FUSED_ATTENTION, *_OTHERS)}
 
 
 def torchs_flops(profiler: Any) -> dict[int, int]:

@@ -31,7 +31,8 @@ class Window:
 class Updates(Protocol):
     def optimizers(self) -> Sequence[Any]: ...
 
-    def optimizer_steps(self) -> int: ...
+    def optimizer_steps(self) -> int:
+        """Those of this run, without any that a checkpoint has brought."""
 
     def accumulation(self) -> int | None:
         """How many steps make one update, once that is known."""

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from lightning_prof.collectors.lines.tally import Key, Tally, total
-from lightning_prof.report.sections import Place
+from lightning_prof.report.lines import Place
 
 _UPDATE = ("gradient/backward", "gradient/optimizer", "gradient/clip")
 _LAYERS_SHARE_OF_THE_MODEL = 0.1

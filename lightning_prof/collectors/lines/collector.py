@@ -10,7 +10,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from lightning_prof._patches import Patches
-from lightning_prof._phases import OWN_WORK, RANK_WAIT, STARTUP
+from lightning_prof._phases import OWN_WORK, RANK_WAIT, STARTUP, is_steady
 from lightning_prof.collectors.base import NEVER, Collector
 from lightning_prof.collectors.lines.idleness import find_stays
 from lightning_prof.collectors.lines.idleness_summary import describe_idleness
@@ -20,8 +20,8 @@ from lightning_prof.recording.ledger import Span
 from lightning_prof.recording.recorder import MAX_SIGHTINGS, Sighting
 from lightning_prof.recording.rows import plus
 from lightning_prof.recording.timeline import Timeline
+from lightning_prof.report.lines import Place, Samples
 from lightning_prof.report.schema import Report
-from lightning_prof.report.sections import Place
 from lightning_prof.sampling.sampler import JOB, Locator, Sample, Sampler
 from lightning_prof.sampling.sites import Site, SiteReader
 from lightning_prof.sampling.stacks import Stack
@@ -100,7 +100,7 @@ class Lines(Collector):
         stack, seconds, where, state, moment, was_held_up = sample
         if (phase := self._phase_of(stack, moment)) is None:
             return
-        site = self._sites.read(stack) if isinstance(stack, Stack) else stack
+        site = self._site_of(stack)
         if phase == RANK_WAIT and site.kind != "garbage":
             site = site._replace(kind="collective")
         step, offset_s = (moment.step, moment.offset_s) if moment else (0, 0.0)
@@ -129,9 +129,25 @@ class Lines(Collector):
         judgements = judgements_of(tallies)
         report.lines = costliest_lines(tallies, judgements, self.timeline.warmup_steps, self.timeline.steps_done - 1)
         report.samples = summarize_samples(tallies, judgements)
+        self._add_longest_collection(report.samples)
         if (exposure := self.timeline.exposure) and report.gpu and report.gpu.exposed_s is not None:
             by_phase = dict(zip(host_s, zip(*exposure, strict=False), strict=False))
             describe_idleness(report, report.gpu, find_stays(tallies, host_s, by_phase))
+
+    def _add_longest_collection(self, samples: Samples) -> None:
+        """One that fell in an import is part of that import, even where the sampler missed it."""
+        sample = self.sampler.longest_collection
+        if sample is None or (phase := self._phase_of(sample.stack, sample.moment)) is None:
+            return
+        with self._filing:
+            is_in_import = self._site_of(sample.stack).kind == "import"
+        if not is_in_import:
+            samples.longest_collection = {phase: sample.seconds}
+        elif is_steady(phase):
+            samples.imports[phase] = max(samples.imports.get(phase, 0.0), sample.seconds)
+
+    def _site_of(self, stack: Stack | Site) -> Site:
+        return self._sites.read(stack) if isinstance(stack, Stack) else stack
 
     def _steady_seconds(self) -> dict[str, float]:
         """Each phase's own time on the host."""

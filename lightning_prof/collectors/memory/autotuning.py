@@ -7,7 +7,8 @@ from lightning_prof.collectors.base import NEVER, Collector
 from lightning_prof.collectors.memory.breakdown import MemoryBreakdown
 from lightning_prof.collectors.memory.peaks import HIDES_THE_PEAK
 from lightning_prof.hardware.device import cudnn_autotunes, is_convolution
-from lightning_prof.recording.recorder import Listener, Recorder
+from lightning_prof.recording.listeners import Listener
+from lightning_prof.recording.recorder import Recorder
 from lightning_prof.recording.tree import Node
 from lightning_prof.report.schema import Report
 

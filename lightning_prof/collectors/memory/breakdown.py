@@ -12,16 +12,23 @@ from torch.utils._pytree import tree_leaves
 from lightning_prof._errors import is_out_of_memory
 from lightning_prof.collectors.base import NEVER, Collector, Model
 from lightning_prof.collectors.memory.inventory import Inventories
-from lightning_prof.collectors.memory.leaks import HOLDERS_SHOWN, explain_growth, explain_workers, largest_holders
-from lightning_prof.collectors.memory.owners import ByteCount
+from lightning_prof.collectors.memory.leaks import (
+    HOLDERS_SHOWN,
+    explain_growth,
+    explain_heap,
+    explain_workers,
+    largest_holders,
+)
 from lightning_prof.collectors.memory.sampler import MemorySampler
 from lightning_prof.hardware.device import Device
 from lightning_prof.hardware.host import HostCounters
-from lightning_prof.recording.recorder import Listener, Recorder
+from lightning_prof.recording.listeners import Listener
+from lightning_prof.recording.recorder import Recorder
 from lightning_prof.recording.timeline import Timeline
 from lightning_prof.recording.tree import Node
 from lightning_prof.report.memory import Holder
 from lightning_prof.report.schema import Report
+from lightning_prof.tensors.storages import ByteCount
 
 _READ_EVERY_S = 0.25
 _READ_AT_MOST_EVERY_S = 0.05
@@ -118,7 +125,7 @@ class MemoryBreakdown(Collector):
         return not self._inventories.taken or any(now > then + _GROWTH_WORTH_A_LOOK_BYTES for now, then in levels)
 
     def epoch_ended(self) -> None:
-        self.sampler.read()
+        self.sampler.note_end_of_epoch()
 
     def give_up(self) -> None:
         self._inventories.close()
@@ -165,11 +172,14 @@ class MemoryBreakdown(Collector):
         memory.baseline_bytes, memory.holders = self._baseline, self._holders
         if self._baseline is not None:
             memory.activation_bytes = max(self.sampler.peak.value - self._baseline - sum(parts.values()), 0)
+        steps, inventories = self.timeline.steps_done, list(self._inventories.taken)
+        by_epochs = self.sampler.by_epochs(memory)
+        if (memory.growth_bytes_per_step or by_epochs.growth_bytes_per_step) and inventories:
+            explain_growth(memory, by_epochs, [*inventories, self._inventories.take(steps)])
         if memory.growth_bytes_per_step is None:
             report.unmeasured["memory.growth_bytes_per_step"] = "the run had too few steps"
-        steps, inventories = self.timeline.steps_done, list(self._inventories.taken)
-        if memory.growth_bytes_per_step and inventories:
-            explain_growth(memory, [*inventories, self._inventories.take(steps)])
+        if memory.growth_measure == "rss" and not memory.growing:
+            explain_heap(memory, self.sampler.kept_by_allocator(self.timeline.warmup_steps))
         workers = self.sampler.workers
         explain_workers(memory, workers.growth(self.timeline.warmup_steps, steps), workers.most_copied, inventories)
 

@@ -3,14 +3,13 @@
 import sys
 from collections import Counter
 from collections.abc import Callable
-from traceback import walk_stack
 from typing import Any
 
-from lightning_prof._origins import users_frame
 from lightning_prof._patches import Patches
 from lightning_prof.collectors.memory.objects import namespace_of
 from lightning_prof.collectors.memory.owners import Owner, Walk
-from lightning_prof.report.sections import Place
+from lightning_prof.report.lines import Place
+from lightning_prof.sampling.places import calling_place
 
 _FIGURES_READ = 2  # the latest stand for all, since each is thousands of objects
 
@@ -30,7 +29,7 @@ class OpenFigures:
     def __init__(self, home: Callable[[], tuple[str, ...]]) -> None:
         self._home = home
         self._patches: Patches | None = None
-        self._opened_at: dict[Any, tuple[str, int, str]] = {}  # by the figure's number
+        self._opened_at: dict[Any, Place] = {}  # by the figure's number
 
     def measure(self, walk: Walk) -> Owner:
         canvases = [manager.canvas for manager in _managers().values()]
@@ -48,10 +47,8 @@ class OpenFigures:
 
     def _noting_place(self, open_figure: Callable[..., Any]) -> Callable[..., Any]:
         def wrapped(*args: Any, **kwargs: Any) -> Any:
-            stack = [(one.f_code.co_filename, line, one.f_code.co_name) for one, line in walk_stack(sys._getframe())]
-            stack = [entry for entry in stack if "matplotlib" not in entry[0].replace("\\", "/").split("/")]
-            if args and (index := users_frame([file for file, _, _ in stack], self._home())) is not None:
-                self._opened_at[args[0]] = stack[index]
+            if args and (place := calling_place(self._home(), outside="matplotlib")) is not None:
+                self._opened_at[args[0]] = place
             return open_figure(*args, **kwargs)
 
         return wrapped
@@ -59,7 +56,7 @@ class OpenFigures:
     def place(self) -> Place | None:
         """The line that opened most of the figures that are still open."""
         lines = Counter(self._opened_at[number] for number in _managers() if number in self._opened_at)
-        return next((Place(*line) for line, count in lines.items() if 2 * count > lines.total()), None)
+        return next((line for line, count in lines.items() if 2 * count > lines.total()), None)
 
     def stop_watching(self) -> None:
         if self._patches is not None:

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 from lightning_prof.collectors.base import Model
 from lightning_prof.collectors.memory.figures import OpenFigures
 from lightning_prof.collectors.memory.objects import ObjectReader
-from lightning_prof.collectors.memory.owners import ByteCount, Owner, Walk
+from lightning_prof.collectors.memory.owners import Owner, Walk
 from lightning_prof.collectors.memory.places import Variable
 from lightning_prof.collectors.memory.scopes import Scope, users_scopes
-from lightning_prof.report.sections import Place
+from lightning_prof.report.lines import Place
+from lightning_prof.tensors.storages import ByteCount
 
 _INVENTORIES_KEPT = 5
 _NOT_OWNERS = (type(None), int, float, ModuleType)
@@ -67,7 +68,10 @@ class Inventories:
         counted.of(tensor for module in modules for tensor in module.parameters())
         counted.of(tensor for module in modules if not with_buffers for tensor in module.buffers())
         known = {id(one): one for one in (*modules, *self._model.helpers()) if one is not None}
-        walk, inventory = Walk(counted, reader, known.values()), Inventory(step)
+        scopes = users_scopes(reader.is_users, {type(one).__module__ for one in known.values()})
+        # A global goes by its own name, even where an object such as IPython's shell leads to all of them.
+        walk = Walk(counted, reader, [*known.values(), *(scope.namespace for scope in scopes)])
+        inventory = Inventory(step)
         roots = {
             key: inventory.add(Root(type(one).__name__, "attribute"), walk.measure(one)) for key, one in known.items()
         }
@@ -75,7 +79,6 @@ class Inventories:
             inventory.add(Root("the predictions that Lightning keeps", "predictions"), walk.measure(predictions))
         inventory.add(Root("matplotlib's open figures", "figures"), self._figures.measure(walk))
         inventory.figures_opened_at = self._figures.place()
-        scopes = users_scopes(reader.is_users, {type(one).__module__ for one in known.values()})
         inventory.files = {scope.file for scope in scopes}
         for scope in scopes:
             for root, variable, value in _variables(scope, reader):

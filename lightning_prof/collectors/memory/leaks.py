@@ -47,8 +47,22 @@ def _holder(track: Track, step: int, is_capped: bool) -> Holder:
     return holder
 
 
-def explain_growth(memory: Memory, inventories: Sequence[Inventory]) -> None:
-    """The last of the `inventories` is of the present."""
+def explain_growth(memory: Memory, by_epochs: Memory, inventories: Sequence[Inventory]) -> None:
+    """The last of the `inventories` is of the present.
+
+    Growth that comes once an epoch is measured best `by_epochs`. An allocator can grow like that for a few epochs too,
+    so it counts only if it has an owner.
+    """
+    if by_epochs.growth_bytes_per_step:
+        _find_owners(by_epochs, inventories)
+    if by_epochs.growing:
+        for name in ("growth_bytes_per_step", "growth_measure", "steps_until_limit", "growing"):
+            setattr(memory, name, getattr(by_epochs, name))
+    elif memory.growth_bytes_per_step:
+        _find_owners(memory, inventories)
+
+
+def _find_owners(memory: Memory, inventories: Sequence[Inventory]) -> None:
     rate, now = memory.growth_bytes_per_step or 0.0, inventories[-1].step
     leaking: list[Track] = []
     filling: list[Track] = []
@@ -71,6 +85,19 @@ def explain_growth(memory: Memory, inventories: Sequence[Inventory]) -> None:
         note = f"Memory grew because {emptied} filled. It has been emptied since."
     else:
         return
+    _clear_growth(memory, note)
+
+
+def explain_heap(memory: Memory, kept_bytes: int) -> None:
+    """An allocator's free memory comes and goes. It is a threat once it outweighs all else that the process holds."""
+    if 2 * kept_bytes > (memory.host_peak_bytes or 0) - (memory.worker_bytes or 0):
+        memory.growing = [Holder("freed memory that the C allocator keeps", kept_bytes, kind="allocator")]
+    elif kept_bytes:
+        note = f"Memory grew because the C allocator kept {size(kept_bytes)} that had been freed."
+        _clear_growth(memory, f"{note} If that goes on in a long run, set MALLOC_MMAP_THRESHOLD_=65536.")
+
+
+def _clear_growth(memory: Memory, note: str) -> None:
     memory.notes.append(note)
     memory.growth_bytes_per_step, memory.growth_measure, memory.steps_until_limit = 0.0, None, None
 

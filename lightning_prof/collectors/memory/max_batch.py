@@ -9,11 +9,10 @@ from torch import Tensor
 from lightning_prof.collectors.base import Collector
 from lightning_prof.collectors.extra_pass import Replay
 from lightning_prof.collectors.memory.breakdown import MemoryBreakdown
-from lightning_prof.collectors.memory.owners import ByteCount
 from lightning_prof.report.schema import Report
 from lightning_prof.tensors.batches import SampleAxis, find_sample_axis, full_batch_size
 from lightning_prof.tensors.copies import copy_batch, detached_copy
-from lightning_prof.tensors.storages import LiveBytes
+from lightning_prof.tensors.storages import ByteCount, LiveBytes
 
 _USABLE_HEADROOM = 0.9  # the rest is left to fragmentation
 

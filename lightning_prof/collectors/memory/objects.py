@@ -5,6 +5,7 @@ import gc
 import re
 import sys
 from collections import OrderedDict, deque
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, MethodType, ModuleType
@@ -21,6 +22,7 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks")
 _TORCH_STATE = frozenset(vars(nn.Module())) | {"_hparams_initial", "log", "log_dict"}
 _BUFFER_NAME = re.compile("buffer|replay|memory|cache", re.IGNORECASE)
 _CACHED_FUNCTION = functools._lru_cache_wrapper
+_CLASS_NAMESPACE, _MODULE_NAMESPACE = vars(type)["__dict__"], vars(ModuleType)["__dict__"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,14 +40,15 @@ class ClassFacts:
     is_opaque: bool
 
 
-def _members(kind: type) -> dict[str, Any]:
-    return dict(vars(type)["__dict__"].__get__(kind))
+def members_of(kind: type) -> Mapping[str, Any]:
+    """A metaclass has no say in it."""
+    return _CLASS_NAMESPACE.__get__(kind)  # type: ignore[no-any-return]
 
 
 def _is_opaque(kind: type) -> bool:
     """Whether its instances lead to the whole program or to the profiler, or stand for another object."""
     for one in kind.__mro__[:-1]:
-        members = _members(one)
+        members = members_of(one)
         package, *inner = str(members.get("__module__")).split(".")
         if package == PROFILER and inner[:1] not in (["dagger"], ["workloads"]):
             return True
@@ -68,7 +71,7 @@ class ObjectReader:
         return library_of(file) in (None, f"{PROFILER}.workloads") or file.startswith(self._home)
 
     def is_users_class(self, kind: type) -> bool:
-        name = _members(kind).get("__module__")
+        name = members_of(kind).get("__module__")
         if type(name) is not str or name == "__main__":
             return type(name) is str
         file = namespace_of(sys.modules.get(name)).get("__file__")
@@ -76,7 +79,7 @@ class ObjectReader:
 
     def facts(self, kind: type) -> ClassFacts:
         if id(kind) not in self._facts:
-            members = [member for one in kind.__mro__[:-1] for member in _members(one).values()]
+            members = [member for one in kind.__mro__[:-1] for member in list(members_of(one).values())]
             files = {member.__code__.co_filename for member in members if type(member) is FunctionType}
             names = tuple(one.__name__ for one in kind.__mro__)
             is_module = issubclass(kind, nn.Module)
@@ -122,8 +125,8 @@ class ObjectReader:
         if id(kind) not in self._fields:
             self._fields[id(kind)] = {
                 name: member
-                for members in map(_members, kind.__mro__)
-                for name, member in members.items()
+                for members in map(members_of, kind.__mro__)
+                for name, member in list(members.items())
                 if (name == "__dict__" and type(member) in (GetSetDescriptorType, MemberDescriptorType))
                 or ("__slots__" in members and type(member) is MemberDescriptorType)
             }
@@ -133,14 +136,14 @@ class ObjectReader:
         return {
             name: member.__func__ if type(member) in (staticmethod, classmethod) else member
             for one in filter(self.is_users_class, kind.__mro__[::-1])
-            for name, member in _members(one).items()
+            for name, member in list(members_of(one).items())
             if type(member) is not FunctionType and (type(member) is _CACHED_FUNCTION or name[:2] != "__")
         }
 
 
 def namespace_of(module: object) -> dict[str, Any]:
     """A module's globals. `vars` would load one that is imported lazily."""
-    return vars(ModuleType)["__dict__"].__get__(module) if issubclass(type(module), ModuleType) else {}
+    return _MODULE_NAMESPACE.__get__(module) if issubclass(type(module), ModuleType) else {}
 
 
 def _closure(function: FunctionType) -> dict[str, object]:

@@ -11,11 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.parameter import is_lazy
 
-from lightning_prof._origins import is_a
 from lightning_prof.collectors.memory.objects import ClassFacts, ObjectReader, cached_results
-from lightning_prof.tensors.storages import storages_of
+from lightning_prof.tensors.storages import ByteCount
 
 _ITEMS_READ = 5000  # of a longer container, these stand for all
 _ITEMS_TOLD_APART = 32
@@ -27,30 +25,6 @@ _MAX_DEPTH = 9
 _LEAST_PART_BYTES = 1000
 _SCALARS = frozenset({str, bytes, bytearray, int, float})
 _CAPACITIES = ("capacity", "maxlen", "max_len", "maxsize", "max_size", "buffer_size")
-
-
-def _storages(tensor: Tensor) -> list[torch.UntypedStorage]:
-    if is_lazy(tensor):
-        return []
-    parts = [shard.tensor for shard in tensor.local_shards()] if is_a(tensor, "ShardedTensor") else [tensor]  # type: ignore[attr-defined]
-    return [storage for part in parts for storage in storages_of(part)]
-
-
-class ByteCount:
-    def __init__(self, device_type: str | None = None) -> None:
-        self._device_type = device_type
-        self._seen: set[int] = set()
-
-    def of(self, tensors: Iterable[Tensor | None]) -> int:
-        """The local bytes of `tensors` on the device, less the storages that this count has met before."""
-        total = 0
-        for tensor in tensors:
-            if tensor is not None and tensor.device.type == (self._device_type or tensor.device.type) != "meta":
-                for storage in _storages(tensor):
-                    if storage._cdata not in self._seen:
-                        self._seen.add(storage._cdata)
-                        total += storage.nbytes()
-        return total
 
 
 @dataclass(slots=True)

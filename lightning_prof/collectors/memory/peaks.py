@@ -1,7 +1,11 @@
 """A run's peak and its history, from readings of a counter that others share."""
 
+from typing import Generic, TypeVar
+
 HIDES_THE_PEAK = 1.02  # an earlier peak this far above the present use
 _MAX_POINTS = 256
+
+Point = TypeVar("Point", bound=tuple[int, ...])  # a step, then the values read at it
 
 
 class RunningPeak:
@@ -32,19 +36,19 @@ class RunningPeak:
         self._mark = 0
 
 
-class History:
+class Readings(Generic[Point]):
     """Readings by step. When they are too many, the ones that are closest together go."""
 
     def __init__(self) -> None:
-        self.points: list[tuple[int, ...]] = []  # a step, then the values read at it
+        self.points: list[Point] = []
         self._spacing = 1
 
-    def add(self, step: int, *values: int) -> None:
+    def add(self, point: Point) -> None:
         points = self.points
         if len(points) > 1 and points[-1][0] - points[-2][0] < self._spacing:
-            points[-1] = (step, *values)
+            points[-1] = point
             return
-        points.append((step, *values))
+        points.append(point)
         if len(points) > _MAX_POINTS:
-            self._spacing = max(2 * self._spacing, 2 * step // _MAX_POINTS)
-            self.points = list({point[0] // self._spacing: point for point in points}.values())
+            self._spacing = max(2 * self._spacing, 2 * point[0] // _MAX_POINTS)
+            self.points = list({one[0] // self._spacing: one for one in points}.values())

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from lightning_prof.report.sections import Place
+from lightning_prof.report.lines import Place
+from lightning_prof.sampling.places import place_at
 
 _ADDING = frozenset({"add", "append", "appendleft", "extend", "extendleft", "insert", "setdefault", "update"})
 _MOST_FILES_PARSED = 20
@@ -54,7 +55,7 @@ def _only_line(
         for target in targets(node, context)
         if any(_is_named(target, variable, context) for variable in variables)
     }
-    return Place(*lines.pop()) if len(lines) == 1 else None
+    return place_at(*lines.pop()) if len(lines) == 1 else None
 
 
 def _nodes(text: str, file: str) -> Iterator[tuple[ast.AST, _Context]]:

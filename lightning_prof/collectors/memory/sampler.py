@@ -1,14 +1,34 @@
 """Reads the host's and the device's memory counters, and keeps the run's peaks and history."""
 
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from statistics import mean
+from typing import NamedTuple
 
-from lightning_prof.analysis.growth import steady_growth
-from lightning_prof.collectors.memory.peaks import HIDES_THE_PEAK, History, RunningPeak
+from lightning_prof.analysis.growth import growth_over_epochs, steady_growth
+from lightning_prof.collectors.memory.peaks import HIDES_THE_PEAK, Readings, RunningPeak
 from lightning_prof.collectors.memory.workers import WorkerMemory
 from lightning_prof.hardware.device import CudaDevice, Device
+from lightning_prof.hardware.heap import free_heap_bytes
 from lightning_prof.hardware.host import HostCounters, host_capacity, reset_host_peak
 from lightning_prof.report.memory import Memory, MemorySample
+
+_CHANGE_WORTH_A_HEAP_READING_BYTES = 2e6
+_SHARE_KEPT_BY_THE_ALLOCATOR = 0.75
+_EPOCHS_KEPT = 12
+
+_Growth = Callable[[Sequence[tuple[int, int]]], float | None]
+
+
+class _Point(NamedTuple):
+    step: int
+    used: int  # on the device, if there is one
+    peak: int
+    private: int  # this and the rest are on the host
+    reserved: int
+    free_heap: int
 
 
 class MemorySampler:
@@ -17,9 +37,11 @@ class MemorySampler:
         self.cuda = device if isinstance(device, CudaDevice) else None
         self._kind = device.kind
         self._resets: list[str] = []
-        self._history = History()
+        self._history = Readings[_Point]()
+        self._epoch_ends: deque[_Point] = deque(maxlen=_EPOCHS_KEPT)
         self.workers = WorkerMemory()
         self._outside_allocator = 0
+        self._free_heap = self._private_at_heap_reading = 0
         self._host_capacity = host_capacity()
         self._host_now = host = self._counters.read()
         if may_reset and (host.peak or 0) > HIDES_THE_PEAK * host.resident:
@@ -49,7 +71,14 @@ class MemorySampler:
             self.read_device()
         if step is not None:
             private = host.resident - host.file_backed
-            self._history.add(step, self.used, self.peak.value, private, host.reserved or private)
+            if abs(private - self._private_at_heap_reading) > _CHANGE_WORTH_A_HEAP_READING_BYTES:
+                self._free_heap, self._private_at_heap_reading = free_heap_bytes(), private
+            reserved = host.reserved or private
+            self._history.add(_Point(step, self.used, self.peak.value, private, reserved, self._free_heap))
+
+    def note_end_of_epoch(self) -> None:
+        self.read()
+        self._epoch_ends.extend(point for point in self._history.points[-1:] if point not in self._epoch_ends)
 
     def read_device(self) -> int:
         """Update the device's peaks, and return its counter."""
@@ -116,12 +145,22 @@ class MemorySampler:
             memory.reserved_bytes, memory.capacity_bytes = self._reserved.value, self._device_capacity
         memory.headroom_bytes = (memory.capacity_bytes or 0) - self._outside_allocator - self.peak_bytes()
         points = list(self._history.points)
-        memory.samples = [MemorySample(*point[:3]) for point in points]
-        self._describe_growth(memory, [point for point in points if point[0] >= first_steady_step])
+        memory.samples = [MemorySample(point.step, point.used, point.peak) for point in points]
+        self._describe_growth(memory, [point for point in points if point.step >= first_steady_step], steady_growth)
         return memory
 
-    def _describe_growth(self, memory: Memory, points: list[tuple[int, ...]]) -> None:
-        used, private, reserved = (steady_growth([(point[0], point[index]) for point in points]) for index in (1, 3, 4))
+    def by_epochs(self, memory: Memory) -> Memory:
+        """A copy of `memory` whose growth is from one epoch to the next, the open one included."""
+        points = list(self._epoch_ends)
+        points += [point for point in self._history.points[-1:] if point not in points]
+        copy = replace(memory, growth_bytes_per_step=0.0, growth_measure=None, steps_until_limit=None, notes=[])
+        self._describe_growth(copy, points, growth_over_epochs)
+        return copy
+
+    def _describe_growth(self, memory: Memory, points: list[_Point], growth_of: _Growth) -> None:
+        used = growth_of([(point.step, point.used) for point in points])
+        private = growth_of([(point.step, point.private) for point in points])
+        reserved = growth_of([(point.step, point.reserved) for point in points])
         if used is None or private is None or reserved is None:
             return
         # Pages of a preallocated array become resident as it fills, but nothing more is reserved: that is no leak.
@@ -134,6 +173,17 @@ class MemorySampler:
         if growing:
             steps, memory.growth_bytes_per_step, memory.growth_measure = min(growing)
             memory.steps_until_limit = int(steps)
+
+    def kept_by_allocator(self, first_steady_step: int) -> int:
+        """How much of the host's growth is memory that has been freed, if that is most of it; otherwise 0."""
+        points = [point for point in list(self._history.points) if point.step >= first_steady_step]
+        if not (third := len(points) // 3):
+            return 0
+        early, late = points[:third], points[-third:]
+        private = mean(point.private for point in late) - mean(point.private for point in early)
+        free = mean(point.free_heap for point in late) - mean(point.free_heap for point in early)
+        is_most = free > _SHARE_KEPT_BY_THE_ALLOCATOR * private > 0
+        return max(point.free_heap for point in points) - points[0].free_heap if is_most else 0
 
     def _notes(self) -> list[str]:
         notes = list(self._resets)

@@ -8,11 +8,11 @@ from collections.abc import Callable, Collection
 from itertools import pairwise
 from pathlib import Path
 from traceback import walk_stack
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
 
 from lightning_prof._origins import library_of
-from lightning_prof.collectors.memory.objects import namespace_of
+from lightning_prof.collectors.memory.objects import members_of, namespace_of
 
 
 class Scope(NamedTuple):
@@ -20,6 +20,7 @@ class Scope(NamedTuple):
     name: str  # of the module or the function
     is_function: bool
     variables: dict[str, Any]
+    namespace: object = None  # a module's own dict, of which `variables` is a copy
 
     @property
     def is_installed(self) -> bool:
@@ -39,9 +40,20 @@ def users_scopes(is_users: Callable[[str], bool], defining: Collection[str]) -> 
         is_read = type(file) is str and (os.path.isabs(file) or name == "__main__") and is_users(file)
         if is_read and (name in defining or library_of(namespace["__file__"]) is None):
             namespaces[namespace["__file__"]] = namespace
-    modules = (Scope(file, _module_name(file, one), False, _without_dunders(one)) for file, one in namespaces.items())
+    for namespace in [one for one in namespaces.values() if "__file__" not in one]:
+        namespaces |= dict.fromkeys(_cells_of(namespace), namespace)
+    modules = (
+        Scope(file, _module_name(file, one), False, _without_dunders(one), one) for file, one in namespaces.items()
+    )
     functions = (Scope(frame.f_code.co_filename, frame.f_code.co_name, True, _locals(frame)) for frame in frames)
     return sorted([*modules, *functions], key=lambda scope: scope.is_installed)
+
+
+def _cells_of(namespace: dict[str, Any]) -> set[str]:
+    """A notebook's cells share their globals, and each has a file name of its own."""
+    values = list(namespace.values())
+    values += [member for one in values if issubclass(type(one), type) for member in list(members_of(one).values())]
+    return {one.__code__.co_filename for one in values if type(one) is FunctionType and one.__globals__ is namespace}
 
 
 def _module_name(file: str, namespace: dict[str, Any]) -> str:

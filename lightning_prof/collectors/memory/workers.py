@@ -5,7 +5,7 @@ from threading import Lock
 from typing import NamedTuple
 
 from lightning_prof.analysis.growth import sparse_steady_growth
-from lightning_prof.collectors.memory.peaks import History
+from lightning_prof.collectors.memory.peaks import Readings
 from lightning_prof.hardware.host import WorkerReading, read_workers
 
 _LEAST_LIFE = 0.6  # of the run; a worker that is replaced each epoch gives its memory back
@@ -24,6 +24,13 @@ class Added(NamedTuple):
     bytes_per_step: float = 0.0
 
 
+class _Point(NamedTuple):
+    step: int
+    own: int
+    anonymous: int
+    private: int
+
+
 class WorkerMemory:
     """A reading is slow, as the system walks each worker's pages. They are frequent only while the workers grow."""
 
@@ -32,7 +39,7 @@ class WorkerMemory:
         self._is_rising = self._are_replaced = False
         self._read_at = 0.0
         self.most_copied = Added()
-        self._histories: dict[int, History] = {}  # by process id
+        self._histories: dict[int, Readings[_Point]] = {}  # by process id
         self._inherited: dict[int, int] = {}  # about how much each began with, if it was forked
         self._parent_bytes = 0
         self._lock = Lock()
@@ -64,11 +71,11 @@ class WorkerMemory:
             self._are_replaced |= not self._inherited.keys() <= readings.keys()  # new workers always grow at first
             self._note_copies(readings)
             for pid, reading in readings.items():
-                history = self._histories.setdefault(pid, History())
+                history = self._histories.setdefault(pid, Readings())
                 own = _own(reading)
-                if reading.anonymous and (not history.points or step > history.points[-1][0]):
+                if reading.anonymous and (not history.points or step > history.points[-1].step):
                     is_rising |= _is_rising(history.points, own)
-                    history.add(step, own, reading.anonymous, reading.private)
+                    history.add(_Point(step, own, reading.anonymous, reading.private))
                 else:
                     is_rising |= self._is_rising
             self._histories = {
@@ -98,11 +105,12 @@ class WorkerMemory:
             lasting = [list(one.points) for one in self._histories.values() if _has_lasted(one, steps)]
         workers, rate, grown, allocated, shared = 0, 0.0, 0, 0, 0
         for history in lasting:
-            points = [point for point in history if point[0] >= first_steady_step]
-            if slope := sparse_steady_growth([(point[0], point[1]) for point in points]):
-                (_, own_before, all_before, _), (_, own, anonymous, private) = points[0], points[-1]
-                workers, rate, grown = workers + 1, rate + slope, grown + own - own_before
-                allocated, shared = allocated + anonymous - all_before, shared + max(anonymous - private, 0)
+            points = [point for point in history if point.step >= first_steady_step]
+            if slope := sparse_steady_growth([(point.step, point.own) for point in points]):
+                first, last = points[0], points[-1]
+                workers, rate, grown = workers + 1, rate + slope, grown + last.own - first.own
+                allocated += last.anonymous - first.anonymous
+                shared += max(last.anonymous - last.private, 0)
         if not workers:
             return None
         # A copied page takes the place of a shared one, so the worker's resident memory stays as it was.
@@ -114,10 +122,10 @@ def _own(reading: WorkerReading) -> int:
     return reading.private - reading.mapped
 
 
-def _is_rising(points: list[tuple[int, ...]], own: int) -> bool:
+def _is_rising(points: list[_Point], own: int) -> bool:
     """A worker may load nothing between two readings, so this looks further back."""
-    return len(points) < 3 or own > points[-3][1] + _RISE_BYTES
+    return len(points) < 3 or own > points[-3].own + _RISE_BYTES
 
 
-def _has_lasted(history: History, steps: int) -> bool:
-    return bool(history.points) and history.points[-1][0] - history.points[0][0] >= _LEAST_LIFE * steps
+def _has_lasted(history: Readings[_Point], steps: int) -> bool:
+    return bool(history.points) and history.points[-1].step - history.points[0].step >= _LEAST_LIFE * steps

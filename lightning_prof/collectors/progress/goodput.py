@@ -15,7 +15,7 @@ class Origin(NamedTuple):
 
     resumed_in: str | None = None
     folders: Sequence[str] = ()
-    earlier_updates: int = 0  # those that the loop's own count leaves out
+    earlier_updates: int = 0  # before this run
 
 
 @dataclass
@@ -26,22 +26,17 @@ class Goodput(Collector):
     updates: Callable[[], int]
     origin: Callable[[], Origin]
     _lead_s: float = 0.0
-    _updates_at_start: int | None = None
 
     def set_up(self) -> None:
         self._lead_s = self.lead()
-
-    def start(self) -> None:
-        self._updates_at_start = self.updates()
 
     def describe(self, report: Report) -> None:
         report.progress = progress = Progress(self._lead_s + (report.startup_s or 0.0) + report.wall_s)
         if report.stage != "fit" or self.failed:
             return
-        origin, updates = self.origin(), self.updates()
+        origin = self.origin()
         progress.resumed_in, progress.folders = origin.resumed_in, sorted(set(origin.folders))
-        first = updates if self._updates_at_start is None else self._updates_at_start
-        progress.first_update, progress.last_update = origin.earlier_updates + first, origin.earlier_updates + updates
+        progress.first_update, progress.last_update = origin.earlier_updates, origin.earlier_updates + self.updates()
         if report.steps.timed > 0 and progress.elapsed_s > 0:
             progress.training_s = min(_training_seconds(report), report.wall_s)
             progress.goodput = progress.training_s / progress.elapsed_s

@@ -23,7 +23,9 @@ class Length(NamedTuple):
     seconds_left: float | None = None  # until a limit on the run's time
 
 
-class _Sight(NamedTuple):
+class _Reading(NamedTuple):
+    """A phase's total time, as a step began."""
+
     step: int
     seconds: float
 
@@ -33,13 +35,17 @@ class _Recurring:
 
     def __init__(self) -> None:
         self.times = 0
-        self.first = self.last = _Sight(0, 0.0)
+        self.first = self.last = _Reading(0, 0.0)
 
-    def see(self, sight: _Sight) -> None:
-        if sight.seconds > self.last.seconds:
-            self.first = self.first if self.times and sight.step > self.first.step else sight
-            self.times += not self.times or sight.step > self.last.step
-            self.last = sight
+    def add(self, reading: _Reading) -> None:
+        """All that the phase gains between the same two steps counts as one time."""
+        if reading.seconds <= self.last.seconds:
+            return
+        if not self.times or reading.step > self.last.step:
+            self.times += 1
+        if self.times == 1:
+            self.first = reading
+        self.last = reading
 
     def seconds_left(self, now: int, total: int, epoch_steps: int | None) -> float:
         first, last = self.first, self.last
@@ -85,7 +91,7 @@ class TimeLeft(Collector):
     def _look(self, step: int) -> None:
         totals = self._tree.with_children(self._timeline.recorder.ledger.totals())  # the device's would lag
         for name, recurring in self._recurring.items():
-            recurring.see(_Sight(step, totals[name]))
+            recurring.add(_Reading(step, totals[name]))
 
     def _seconds_left(self) -> float | None:
         limit = max(self._deadline - self._timeline.recorder.last, 0.0)

@@ -5,7 +5,7 @@ import sys
 import traceback
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
 from operator import length_hint
 from types import CodeType, FrameType
@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch.utils._pytree import tree_leaves
+from torch.utils.data import DataLoader
 
 from lightning_prof._patches import Patches, between
 from lightning_prof._report import Report
@@ -21,11 +22,12 @@ from lightning_prof.engine.metrics import time_loggers
 from lightning_prof.engine.options import Options
 from lightning_prof.engine.run import Position, Run
 from lightning_prof.engine.wandb_rows import open_wandb_rows
+from lightning_prof.loops.plain.libraries import saving_functions
 from lightning_prof.loops.plain.loop import PlainLoop
 from lightning_prof.loops.plain.signals import calling_on_sigterm
 from lightning_prof.loops.plain.sources import LoaderFacts, Source
 from lightning_prof.loops.plain.steps import NO_BATCH, StepTracker
-from lightning_prof.loops.plain.torch_hooks import following
+from lightning_prof.loops.plain.torch_hooks import following, marked
 from lightning_prof.recording.marks import automatic_phase, this_thread
 
 _Item = TypeVar("_Item")
@@ -174,9 +176,10 @@ class PlainDriver:
         if is_first and self._backwards[-1]:
             with self.run.timeline.own_work():
                 self.run.claim_folder()
-                files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe())]
+                # A list would hold this very frame, and that cycle would keep the step's tensors alive.
+                frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
                 loss = tree_leaves(arguments[0])[0]
-                self.run.guard.call("reading the precision", self._loop.note_first_backward, loss, files)
+                self.run.guard.call("reading the precision", self._loop.note_first_backward, loss, frames)
 
     def _backward_ended(self, arguments: tuple[Any, ...], result: None, error: BaseException | None) -> None:
         if self._backwards.pop():
@@ -201,7 +204,7 @@ class PlainDriver:
 
     def _gradients_on(self) -> None:
         if not self._fetching:
-            self._tracker.end_validation()
+            self._tracker.gradients_on()
 
     def _step_done(self, steps: int) -> None:
         self._updates.clear()  # an update that raised has no end
@@ -213,6 +216,8 @@ class PlainDriver:
         time_loggers(self._loop.given_loggers, self._patches)
         for fabric in self._loop.fabrics:
             self._patches.wrap(fabric, "save", automatic_phase("checkpoint"))
+        for home, name in saving_functions():
+            self._patches.wrap_definition(home, name, partial(marked, "checkpoint"))
         self._wrap_wandb_runs()
 
     def _wrap_wandb_runs(self) -> None:
@@ -261,7 +266,7 @@ class PlainDriver:
         return result
 
     def iterations(self, items: Iterable[_Item]) -> Iterator[_Item]:
-        count = length_hint(items)
+        count = _length_of(items)
         for done, item in enumerate(items):
             self.on_event("iteration_begins", max(count - done, 0))
             is_complete = False
@@ -278,3 +283,10 @@ class PlainDriver:
         if not is_complete:
             self._loop_left(None, frame)
         self._tracker.iteration_ended(is_complete)
+
+
+def _length_of(items: Iterable[Any]) -> int:
+    """0 where it is not known. A loader is not asked, because a sampler may shuffle to find its length."""
+    with suppress(Exception):  # the user's own `__len__` may refuse
+        return 0 if isinstance(items, DataLoader) else length_hint(items)
+    return 0

@@ -4,7 +4,7 @@ import os
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from types import MappingProxyType
+from types import FrameType, MappingProxyType, ModuleType
 from typing import Any
 
 import torch.distributed as distributed
@@ -13,16 +13,16 @@ from torch import Tensor, nn
 from lightning_prof._errors import Guard
 from lightning_prof._origins import folders_of_libraries, home_of, is_a
 from lightning_prof.collectors.extra_pass import Replay
+from lightning_prof.collectors.optimizers import parameters_of
 from lightning_prof.collectors.progress.goodput import Origin
 from lightning_prof.collectors.progress.time_left import Length
 from lightning_prof.engine.loop import Ranks
 from lightning_prof.engine.wandb_rows import WandbRows, with_wandb_rows
 from lightning_prof.hardware.device import device_in_use
+from lightning_prof.loops.plain.libraries import live_fabrics, transformers_intervals
 from lightning_prof.loops.plain.model import (
     PARALLEL_WRAPPERS,
     find_trained_modules,
-    live_objects,
-    parameters_of,
     precision_of,
     updates_in_state,
     wrappers_of,
@@ -30,9 +30,7 @@ from lightning_prof.loops.plain.model import (
 from lightning_prof.loops.plain.replay import PlainReplay
 from lightning_prof.loops.plain.steps import StepTracker
 from lightning_prof.report.schema import Stage
-from lightning_prof.report.sections import Settings, System
-
-_FABRIC_MODULES = ("lightning.fabric.fabric", "lightning_fabric.fabric")
+from lightning_prof.report.system import Settings, System
 
 
 def _ranks() -> Ranks:
@@ -68,7 +66,8 @@ class PlainLoop:
         self.replay: Replay = PlainReplay(self._models_as_called, lambda: not self.tracker.is_outside_steps())
         self._optimizers = weakref.WeakValueDictionary({id(optimizer): optimizer for optimizer in optimizers})
         self._models = list(map(weakref.ref, models or find_trained_modules(self.optimizers())))
-        self.fabrics = _live_fabrics()
+        self.fabrics = live_fabrics()
+        self._saving_interval, self._validation_interval = transformers_intervals()
         self.given_loggers = [one for fabric in self.fabrics for one in fabric.loggers] if loggers is None else loggers
         self._precision: str | None = None
         self._earlier_updates: dict[int, int] = {}  # by the id of each optimizer that has updated
@@ -88,8 +87,12 @@ class PlainLoop:
             self._optimizers[id(optimizer)] = optimizer
             self._models = self._models or list(map(weakref.ref, find_trained_modules([optimizer])))
 
-    def note_first_backward(self, loss: Tensor, files: Iterable[str]) -> None:
-        """`files` are those of the stack. A library that runs the loop, such as transformers, counts as the user's."""
+    def note_first_backward(self, loss: Tensor, stack: Iterable[FrameType]) -> None:
+        """A library that runs the loop, such as transformers, counts as the user's.
+
+        One that only starts the script, as Hydra, pytest and IPython do, is told apart by its not using torch.
+        """
+        files = (frame.f_code.co_filename for frame in stack if _imports_torch(frame.f_globals))
         self._home = (*folders_of_libraries(files), *(path for module in self.modules() for path in home_of(module)))
         self._precision = precision_of(self.parameters(), loss)
 
@@ -171,8 +174,10 @@ class PlainLoop:
         system.strategy = next(parallel, system.strategy)
         settings.accumulate_grad_batches = self.accumulation() if self.tracker.steps_with_update else None
         settings.log_every_n_steps = self.log_every_n_steps if self.loggers() else settings.log_every_n_steps
+        settings.checkpoint_intervals = [self._saving_interval] if self._saving_interval else []
+        settings.validation_interval = self._validation_interval
 
 
-def _live_fabrics() -> list[Any]:
-    kinds = [sys.modules[name].Fabric for name in _FABRIC_MODULES if name in sys.modules]
-    return live_objects(*kinds) if kinds else []
+def _imports_torch(namespace: dict[str, Any]) -> bool:
+    modules = (value for value in list(namespace.values()) if type(value) is ModuleType)
+    return any(module.__name__.partition(".")[0] == "torch" for module in modules)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_prof._origins import is_a
+from lightning_prof.collectors.optimizers import parameters_of
 
 PARALLEL_WRAPPERS = ("DistributedDataParallel", "DataParallel", "FullyShardedDataParallel")
 _WRAPPERS = (*PARALLEL_WRAPPERS, "OptimizedModule", "_FabricModule")
@@ -19,11 +20,6 @@ def wrappers_of(module: nn.Module) -> list[nn.Module]:
     """The module and what it wraps, down to the user's own."""
     is_wrapper = any(is_a(module, name) for name in _WRAPPERS)
     return [module, *wrappers_of(next(module.children()))] if is_wrapper else [module]
-
-
-def parameters_of(optimizers: Iterable[Any]) -> list[Tensor]:
-    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
-    return list({id(parameter): parameter for group in groups for parameter in group["params"]}.values())
 
 
 def live_objects(*kinds: type) -> list[Any]:

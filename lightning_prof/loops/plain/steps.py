@@ -13,6 +13,7 @@ import torch
 
 from lightning_prof._phases import outside_steps, top_of
 from lightning_prof.loops.plain.epochs import Epochs
+from lightning_prof.loops.plain.last_batch import LastBatch
 from lightning_prof.loops.plain.sources import LoaderFacts, Source
 from lightning_prof.recording.bookmark import Bookmark
 from lightning_prof.recording.ledger import Span
@@ -70,6 +71,7 @@ class StepTracker:
         self._usual_backwards = 0
         self._validating: Source | None = None
         self._open_fetch: Mark | None = None
+        self._last_batch = LastBatch(timeline)
 
     def is_outside_steps(self) -> bool:
         """Inside a rollout, validation or a checkpoint nothing is a step, so the user's own marks win."""
@@ -142,7 +144,9 @@ class StepTracker:
             node.calls -= isinstance(error, StopIteration)  # it gave no batch
             if top_of(mark.name) == "validation":
                 self.validation_loader = source.loader
-        source.batches += batch is not NO_BATCH
+        if batch is not NO_BATCH:
+            source.batches += 1
+            self._last_batch.batch_fetched(source)
         if isinstance(error, StopIteration):
             self.source_ended(source, is_exhausted=True)
         elif batch is NO_BATCH or mark is None:
@@ -185,9 +189,12 @@ class StepTracker:
         if source is self._validating:
             if is_exhausted or source.batches > 1:
                 self.end_validation()
+                self._last_batch.loader_ran_out(source)
         elif not source.trains:
             if self._batches_in_step(source) > (not is_exhausted):
                 self._file_as_validation(source)
+                if is_exhausted:
+                    self._last_batch.loader_ran_out(source)
         elif source in step.sources and step.lead in (None, source):
             if is_exhausted and source.ahead and not step.backwards:
                 step.lead = step.counted = source
@@ -200,6 +207,10 @@ class StepTracker:
         return source.batches - self._step.sources.get(source, (None, source.batches))[1]
 
     # Validation
+
+    def gradients_on(self) -> None:
+        self.end_validation()
+        self._last_batch.block_ended()
 
     def end_validation(self) -> None:
         if self._validating is not None:
@@ -236,6 +247,7 @@ class StepTracker:
         if self.is_outside_steps():
             return False
         self._has_seen_backward = True
+        self._last_batch.training_goes_on()
         if self._timeline.in_step and self._step.after_backward is not None:
             self._step.after_backward.refile("other", "gradient/forward")
         self._note_training()

@@ -102,7 +102,7 @@ def _takes_marks() -> bool:
     return follower is not None and follower.takes_marks()
 
 
-def _marked(path: str, function: Callable[..., Any]) -> Callable[..., Any]:
+def marked(path: str, function: Callable[..., Any]) -> Callable[..., Any]:
     mark = automatic_phase(path)
 
     def wrapped(*args: Any, **kwargs: Any) -> Any:
@@ -113,11 +113,11 @@ def _marked(path: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _as_checkpoint(save: Callable[..., Any]) -> Callable[..., Any]:
-    marked = _marked("checkpoint", save)
+    to_file = marked("checkpoint", save)
 
     def wrapped(obj: object, f: Any, *args: Any, **kwargs: Any) -> Any:
         # Pickling a tensor saves it to a buffer, and that is no checkpoint.
-        return (save if isinstance(f, io.BytesIO) else marked)(obj, f, *args, **kwargs)
+        return (save if isinstance(f, io.BytesIO) else to_file)(obj, f, *args, **kwargs)
 
     return wrapped
 
@@ -147,12 +147,12 @@ def _install() -> None:
     patches.wrap_definition(torch.amp.GradScaler, "step", partial(_reported, "update"))  # it may skip the optimizer
     patches.wrap_definition(torch, "save", _as_checkpoint)
     for home, name, path in _MARKED:
-        patches.wrap_definition(home, name, partial(_marked, path))
+        patches.wrap_definition(home, name, partial(marked, path))
     for context in _GRAD_MODES:
         patches.wrap_definition(context, "__exit__", _reporting_gradients_on)
     schedulers: list[type] = [LRScheduler, *LRScheduler.__subclasses__()]
     for scheduler in schedulers:
         if "step" in vars(scheduler):
-            patches.wrap_definition(scheduler, "step", partial(_marked, "gradient/scheduler"))
+            patches.wrap_definition(scheduler, "step", partial(marked, "gradient/scheduler"))
     _installed.enter_context(register_optimizer_step_pre_hook(_before_update))
     _installed.enter_context(register_optimizer_step_post_hook(_after_update))

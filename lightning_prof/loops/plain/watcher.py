@@ -14,8 +14,9 @@ from lightning_prof.loops.plain.driver import PlainDriver
 from lightning_prof.loops.plain.loop import PlainLoop
 from lightning_prof.loops.plain.torch_hooks import following
 from lightning_prof.recording.environments import watching_environments
+from lightning_prof.recording.frames import Opener
 from lightning_prof.recording.marks import this_thread
-from lightning_prof.recording.recorder import Opener, Recorder
+from lightning_prof.recording.recorder import Recorder
 
 _JOB = "starting the profiler"
 

@@ -110,6 +110,7 @@ class TrainerDriver:
         run.guard.call(job, wrap_trainer, self._trainer, self._stage, timeline, self._patches)
         if self._stage == "fit" and any(is_a(logger, "WandbLogger") for logger in self._trainer.loggers):
             self._patches.wrap(self._trainer._logger_connector, "update_train_step_metrics", between(self._join_row))
+        self._loop.note_start()
         run.start()
         if self._stage != "fit":
             timeline.recorder.enter(automatic_phase(STAGE_PHASE[self._stage]))

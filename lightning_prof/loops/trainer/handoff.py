@@ -39,9 +39,8 @@ class Handoff:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if (
-            self._home == os.getpid() or self._home not in _ancestors()
-        ):  # a copy, which must not share the original's file
+        is_a_copy = self._home == os.getpid() or self._home not in _ancestors()
+        if is_a_copy:  # it must not share the original's file
             self._settle()
 
 

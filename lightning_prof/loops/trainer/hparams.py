@@ -11,7 +11,7 @@ import numpy as np
 
 from lightning_prof._origins import FOUNDATIONS, is_a, library_of
 from lightning_prof._secrets import looks_secret, masked_text
-from lightning_prof.report.sections import Place
+from lightning_prof.report.lines import Place
 from lightning_prof.sampling.bytecode import Function
 
 _CONTAINERS = (list, tuple, dict, set)

@@ -18,10 +18,11 @@ from lightning_prof.engine.options import Options
 from lightning_prof.engine.wandb_rows import with_wandb_rows
 from lightning_prof.loops.trainer.hooks import overrides
 from lightning_prof.loops.trainer.hparams import largest_hparam, small_hparams
+from lightning_prof.loops.trainer.intervals import checkpoint_intervals, validation_interval
 from lightning_prof.loops.trainer.progress import length_of_evaluation, length_of_fit, origin_of
 from lightning_prof.loops.trainer.replay import TrainerReplay
 from lightning_prof.report.schema import Stage
-from lightning_prof.report.sections import Settings, System
+from lightning_prof.report.system import Settings, System
 
 _BUILDING_HOOKS = ("setup", "configure_model", "on_fit_start", "on_train_start")
 
@@ -52,7 +53,11 @@ class TrainerLoop:
             (kind for kind in ("PyTorchProfiler", "AdvancedProfiler") if is_a(trainer.profiler, kind)), None
         )
         self.is_built = not any(overrides(self._module, hook) for hook in _BUILDING_HOOKS)
-        self._first_update = 0
+        self._earlier_updates: int | None = None
+
+    def note_start(self) -> None:
+        """Only now has a checkpoint been restored, with its count of updates."""
+        self._earlier_updates = self._trainer.global_step
 
     def modules(self) -> Sequence[nn.Module]:
         return [self._module]
@@ -78,7 +83,7 @@ class TrainerLoop:
         return home_of(self._module)
 
     def optimizer_steps(self) -> int:
-        return int(self._trainer.global_step)
+        return 0 if self._earlier_updates is None else int(self._trainer.global_step - self._earlier_updates)
 
     def accumulation(self) -> int:
         return int(self._trainer.accumulate_grad_batches) if self.stage == "fit" else 1
@@ -86,12 +91,10 @@ class TrainerLoop:
     def length(self, steps_done: int) -> Length:
         if self.stage != "fit":
             return length_of_evaluation(self._loop, steps_done)
-        if not steps_done:
-            self._first_update = self.optimizer_steps()
-        return length_of_fit(self._trainer, steps_done, self.optimizer_steps() - self._first_update)
+        return length_of_fit(self._trainer, steps_done, self.optimizer_steps())
 
     def origin(self, report_folder: str) -> Origin:
-        return origin_of(self._trainer)
+        return origin_of(self._trainer, self.optimizer_steps())
 
     def loaders(self) -> Sequence[Any]:
         return _loaders_of(self._loop)
@@ -133,10 +136,10 @@ class TrainerLoop:
         settings.largest_hparam, settings.hparams_place = largest_hparam((self._module, trainer.datamodule))
         settings.hyperparameters = small_hparams((self._module, trainer.datamodule))
         if self.stage == "fit":
-            settings.accumulate_grad_batches, settings.log_every_n_steps = (
-                self.accumulation(),
-                trainer.log_every_n_steps,
-            )
+            settings.accumulate_grad_batches = self.accumulation()
+            settings.log_every_n_steps = trainer.log_every_n_steps
+            settings.checkpoint_intervals = checkpoint_intervals(trainer)
+            settings.validation_interval = validation_interval(trainer)
 
 
 def _loaders_of(loop: Any) -> list[Any]:

@@ -13,8 +13,9 @@ from lightning_prof._errors import Guard
 from lightning_prof._patches import Decorator
 from lightning_prof._phases import top_of
 from lightning_prof.recording.environments import watching_environments
+from lightning_prof.recording.frames import Opener
 from lightning_prof.recording.marks import automatic_phase, this_thread
-from lightning_prof.recording.recorder import Opener, Recorder
+from lightning_prof.recording.recorder import Recorder
 
 
 class _Standby(Recorder):

@@ -53,11 +53,12 @@ def _whole(count: float) -> int | None:
     return max(int(count), 0) if math.isfinite(count) else None
 
 
-def origin_of(trainer: Any) -> Origin:
+def origin_of(trainer: Any, updates_done: int) -> Origin:
     """Lightning saves in the root folder when SLURM is about to requeue a job."""
     resumed_in = _location(os.path.dirname(trainer.ckpt_path)) if trainer.ckpt_path else None
     folders = [trainer.default_root_dir, *(getattr(one, "dirpath", None) for one in trainer.checkpoint_callbacks)]
-    return Origin(resumed_in, [_location(os.fspath(folder)) for folder in folders if folder])
+    locations = [_location(os.fspath(folder)) for folder in folders if folder]
+    return Origin(resumed_in, locations, trainer.global_step - updates_done)
 
 
 def _location(folder: str) -> str:

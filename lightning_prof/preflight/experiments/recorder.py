@@ -25,7 +25,7 @@ from lightning_prof.preflight.tracing.copies import copy_module
 from lightning_prof.preflight.tracing.shapes import Shapes
 from lightning_prof.preflight.tracing.weightless import Weightless
 
-_WRAPPERS = ("Wrapper", "DataParallel", "OptimizedModule", "_FabricModule")
+_WRAPPERS = ("ParallelStandIn", "DataParallel", "OptimizedModule", "_FabricModule")
 _MAX_ROUNDS = 16
 
 
@@ -33,7 +33,7 @@ class Stopped(BaseException):
     """Ends the script, past its `except Exception`."""
 
 
-class Wrapper(nn.Module):
+class ParallelStandIn(nn.Module):
     """Stands in for DDP or FSDP, whose memory comes from a formula."""
 
     no_sync = nullcontext
@@ -77,7 +77,7 @@ def _reshaped(function: Any, numel: int, tensor: Tensor, *shape: Any) -> Any:
     return function(tensor, first * tensor.numel() // numel if type(first) is int and first > 0 else first, *rest)
 
 
-class Recorder(TorchFunctionMode):
+class StepRecorder(TorchFunctionMode):
     """It starts once there is an optimizer, and ends when each has stepped or the loop comes round again."""
 
     def __init__(self) -> None:

@@ -12,7 +12,7 @@ from torch.optim.optimizer import Optimizer
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lightning_prof._errors import InputError
-from lightning_prof.preflight.experiments.recorder import Event, Recorder, Slot, parts_of
+from lightning_prof.preflight.experiments.recorder import Event, Slot, StepRecorder, parts_of
 from lightning_prof.preflight.tracing.batches import Batch
 
 _PRECISIONS = {torch.float16: "16", torch.bfloat16: "bf16", torch.float64: "64"}
@@ -32,7 +32,7 @@ def _needed(events: list[Event]) -> tuple[list[Event], list[Slot]]:
     return kept[::-1], list(read)[::-1]
 
 
-def replayed(recorder: Recorder, name: str) -> tuple[LightningModule, Any, dict[str, Any], list[str]]:
+def replayed(recorder: StepRecorder, name: str) -> tuple[LightningModule, Any, dict[str, Any], list[str]]:
     """The module, its batch, the options for `estimate`, and what was left out."""
     if not any(event.action == "backward" for event in recorder.events):
         raise InputError(f"{name} ended without a call to Trainer.fit, or a backward pass with an optimizer.")

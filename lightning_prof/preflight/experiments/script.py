@@ -17,7 +17,7 @@ from lightning_prof._errors import InputError
 from lightning_prof._origins import is_a, library_of
 from lightning_prof.hardware.device import cuda_device_count
 from lightning_prof.preflight.estimator import estimate
-from lightning_prof.preflight.experiments.recorder import Recorder, Stopped, Wrapper
+from lightning_prof.preflight.experiments.recorder import ParallelStandIn, StepRecorder, Stopped
 from lightning_prof.preflight.experiments.replay import replayed
 from lightning_prof.preflight.experiments.trainer import estimate_fit, large_weights_on_meta, trainer_options
 from lightning_prof.preflight.result import Estimate
@@ -33,7 +33,7 @@ class _Script(ExitStack):
 
     def __init__(self, devices: int | None, has_gpus: bool) -> None:
         super().__init__()
-        self.devices, self.has_gpus, self.recorder = devices, has_gpus, Recorder()
+        self.devices, self.has_gpus, self.recorder = devices, has_gpus, StepRecorder()
         self.visible = devices or max(cuda_device_count(), 1)
         self.options: dict[str, Any] = {}
         self.fit: dict[str, Any] = {}  # the arguments of `Trainer.fit`
@@ -70,7 +70,9 @@ class _Script(ExitStack):
             ("nn.parallel.distributed.DistributedDataParallel", "ddp"),
             ("distributed.fsdp.FullyShardedDataParallel", "fsdp"),
         ):
-            self._replace(f"torch.{name}", type("Parallel", (Wrapper,), {"on_wrap": partial(self._spread, strategy)}))
+            self._replace(
+                f"torch.{name}", type("Parallel", (ParallelStandIn,), {"on_wrap": partial(self._spread, strategy)})
+            )
         for context in (
             large_weights_on_meta(),
             cuda_on_cpu(lambda tensor: self.recorder.weightless.readable(tensor)),

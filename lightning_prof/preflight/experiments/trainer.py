@@ -1,10 +1,12 @@
 """Gets what an estimate needs out of the arguments of a Trainer, without holding a large model's weights."""
 
 import inspect
+import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
+from unittest import mock
 
 import torch
 from lightning.pytorch import Trainer
@@ -44,7 +46,9 @@ def large_weights_on_meta() -> Iterator[None]:
             return moved.setdefault(parameter, None)
         return moved.setdefault(parameter, nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad))
 
-    with nn.modules.module.register_module_parameter_registration_hook(place):
+    # transformers would choose kernels from its hub by the weights' device, and it refuses the meta device.
+    without_hub_kernels = mock.patch.dict(os.environ, USE_HUB_KERNELS="0")
+    with without_hub_kernels, nn.modules.module.register_module_parameter_registration_hook(place):
         yield
 
 

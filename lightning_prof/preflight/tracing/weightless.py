@@ -49,10 +49,8 @@ class Weightless(TorchDispatchMode):
         TorchDispatchMode.__init__(self)
         self.shapes, self.values, self.is_real = shapes, Values(sizes), sizes == "real"
         self.observer: Observer | None = None
-        self.calls, self.max_calls = (
-            0,
-            math.inf,
-        )  # of operators, where a loop over samples or tokens could run for hours
+        self.calls = 0
+        self.max_calls = math.inf  # of operators, where a loop over samples or tokens could run for hours
         self._room = host_capacity() // 2  # the rest is for the user's own copy, and for scratch space
         self._real = StorageTally()
         self._owned: WeakSet[torch.UntypedStorage] = WeakSet()

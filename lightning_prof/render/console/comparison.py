@@ -1,7 +1,7 @@
 """A comparison as about one screen of text."""
 
 from lightning_prof.analysis.comparison import Comparison
-from lightning_prof.render.comparison import comparison_table, slower_line_table, verdict
+from lightning_prof.render.comparison import comparison_table, line_tables, verdict
 from lightning_prof.render.console.screen import Screen
 
 
@@ -10,8 +10,8 @@ def print_comparison(comparison: Comparison) -> None:
     screen.heading("lightning_prof: compare")
     style = {0: "bold green", 1: "bold red"}.get(comparison.exit_status, "bold yellow")
     screen.wrapped(verdict(comparison), style=style)
-    screen.table(slower_line_table(comparison))
-    screen.table(comparison_table(comparison))
+    for table in (*line_tables(comparison), comparison_table(comparison)):
+        screen.table(table)
     if comparison.warnings:
         screen.gap()
     for warning in comparison.warnings:

@@ -8,7 +8,7 @@ from rich.live import Live
 
 from lightning_prof._units import amount, duration, rank_names
 from lightning_prof.render import wording
-from lightning_prof.render.console.report import add_findings, label
+from lightning_prof.render.console.report import add_facts, add_findings, label
 from lightning_prof.render.console.screen import Screen
 from lightning_prof.render.memory_facts import memory_facts
 from lightning_prof.render.tables import phase_table, rank_table
@@ -17,20 +17,18 @@ from lightning_prof.report.schema import Report
 _PHASES_SHOWN = 12
 
 
-def live_frame(report: Report, earlier: Report, silent: Sequence[int], silence: str | None, is_dead: bool) -> Screen:
+def live_frame(report: Report, earlier: Report, silent: Sequence[int], silence: str | None) -> Screen:
     """`earlier` gives the latest speed. `silent` are ranks that did not answer, and `silence` is set if none did."""
     screen = Screen()
     screen.gap()
-    outcome = f"{report.stage} killed after {duration(report.wall_s)}" if is_dead else wording.outcome(report)
-    screen.heading(f"lightning_prof: {outcome}")
+    screen.heading(f"lightning_prof: {wording.outcome(report)}")
     if silence or silent:
         screen.wrapped(silence or f"No answer came from {rank_names(silent)}.", label("Silent"), "red")
     for name, text in wording.troubles(report).items():
         screen.wrapped(text, label(name), "red")
     screen.listed(_lately(report, earlier), label("Now"))
     memory = {name: facts for name, facts in memory_facts(report).items() if name == "Memory"}
-    for name, facts in (wording.step_facts(report) | memory).items():
-        screen.listed(facts, label(name), between="  " if name == "Step time" else " · ")
+    add_facts(screen, wording.step_facts(report) | memory)
     add_findings(screen, report)
     screen.table(phase_table(report, _PHASES_SHOWN).without("iteration_s"))
     if len(report.ranks) > 1:

@@ -11,8 +11,9 @@ from lightning_prof.render import wording
 from lightning_prof.render.console.screen import WIDTH, Screen
 from lightning_prof.render.memory_facts import memory_facts
 from lightning_prof.render.tables import console_tables, phase_table
+from lightning_prof.report.findings import Finding
+from lightning_prof.report.lines import Place
 from lightning_prof.report.schema import Report
-from lightning_prof.report.sections import Place
 from lightning_prof.report.shares import timeline_seconds
 
 _PHASES_SHOWN = 24
@@ -37,7 +38,7 @@ def print_line(report: Report, saved_as: str | None = None) -> None:
     """For a run that adds nothing to what has been printed. The line is never broken, so that it can be searched."""
     steps, peak_bytes = report.steps, report.memory.peak_bytes if report.memory else None
     figures = wording.brief_figures(steps.count, steps.samples_per_s, steps.mean_s, peak_bytes)
-    path = saved_as and saved_as.removeprefix(os.path.join(os.getcwd(), ""))
+    path = saved_as and _from_here(saved_as)
     parts = wording.present(wording.outcome(report), *figures, *map(wording.brief_finding, report.findings[:1]), path)
     screen = Screen()
     screen.lines.append(Text.assemble(("lightning_prof: ", "bold"), printable(" · ".join(parts))))
@@ -62,21 +63,35 @@ def add_findings(screen: Screen, report: Report) -> None:
     if all_well := wording.no_findings(report):
         screen.wrapped(all_well, style="green")
     for number, finding in enumerate(report.findings[:_FINDINGS_SHOWN], 1):
-        style = "bold red" if wording.is_threat(finding) else "bold yellow"
-        screen.wrapped(wording.finding_title(finding), f"{number}. ", style, style)
-        if finding.place is not None:
-            _place(screen, report, finding.place)
-        screen.wrapped(wording.finding_text(finding), "   ")
-        screen.wrapped(finding.advice, "   Try: ", first_style="green")
+        add_finding(screen, number, finding, wording.source_at(report, finding.place) if finding.place else None)
     screen.listed((finding.kind for finding in report.findings[_FINDINGS_SHOWN:]), "Also in the report: ", "dim")
 
 
-def _place(screen: Screen, report: Report, place: Place) -> None:
+def add_finding(screen: Screen, number: int, finding: Finding, source: str | None = None) -> None:
+    style = "bold red" if wording.is_threat(finding) else "bold yellow"
+    screen.wrapped(wording.finding_title(finding), f"{number}. ", style, style)
+    if finding.place is not None:
+        _place(screen, finding.place, source)
+    screen.wrapped(wording.finding_text(finding), "   ")
+    screen.wrapped(finding.advice, "   Try: ", first_style="green")
+
+
+def add_facts(screen: Screen, facts: dict[str, list[str]]) -> None:
+    for name, items in facts.items():
+        # Without dots, the five step times fit on one line.
+        screen.listed(items, label(name), between="  " if name == "Step time" else " · ")
+
+
+def _from_here(path: str) -> str:
+    return path.removeprefix(os.path.join(os.getcwd(), ""))
+
+
+def _place(screen: Screen, place: Place, source: str | None) -> None:
     """Each on one line, so that a terminal can follow the path."""
-    name = re.sub(r"^.*-packages[/\\]", "", wording.place_name(place).removeprefix(os.path.join(os.getcwd(), "")))
+    name = re.sub(r"^.*-packages[/\\]", "", _from_here(wording.place_name(place)))
     room = screen.width - 5
     screen.wrapped(name if len(name) <= room else f"…{name[-room:]}", "   ", "cyan")
-    if source := wording.source_at(report, place):
+    if source:
         screen.wrapped(source if len(source) <= room else f"{source[: room - 1]}…", "     ", "bold")
 
 
@@ -104,16 +119,14 @@ def _phases(screen: Screen, report: Report) -> None:
     averaged, left_out = wording.averaged_epochs(report), len(report.phases) - len(table.rows)
     notes = [
         averaged and f"iteration: {averaged}",
-        f"{left_out} shorter phases are in the report" if left_out else None,
+        f"the report has {counted(left_out, 'shorter phase')} too" if left_out else None,
     ]
     screen.listed(notes, style="dim")
 
 
 def _facts(screen: Screen, report: Report) -> None:
     screen.gap()
-    for name, items in (wording.step_facts(report) | memory_facts(report)).items():
-        # Without dots, the five step times fit on one line.
-        screen.listed(items, label(name), between="  " if name == "Step time" else " · ")
+    add_facts(screen, wording.step_facts(report) | memory_facts(report))
     for note in wording.gaps(report):
         screen.wrapped(note, label("Note"))
 
@@ -122,7 +135,7 @@ def _files(screen: Screen, report: Report, saved_as: str | None) -> None:
     if saved_as:  # never broken, so that it can be copied
         is_constrained = screen.width < WIDTH or "COLUMNS" in os.environ
         if is_constrained and len(label("Report") + saved_as) > screen.width:
-            saved_as = saved_as.removeprefix(os.path.join(os.getcwd(), ""))
+            saved_as = _from_here(saved_as)
         screen.lines.append(Text.assemble((label("Report"), "bold"), printable(saved_as)))
     if report.artifacts:
         kinds = Counter(artifact.kind for artifact in report.artifacts)

@@ -5,7 +5,7 @@ from contextlib import suppress
 from datetime import datetime
 
 from lightning_prof._units import counted, duration
-from lightning_prof.analysis.restarts import Job
+from lightning_prof.analysis.restarts import RestartedJob
 from lightning_prof.analysis.runs import ListedRun, Listing
 from lightning_prof.render.console.screen import Screen
 from lightning_prof.render.wording import brief_figures, brief_finding, present
@@ -29,7 +29,7 @@ def _add_run(screen: Screen, run: ListedRun) -> None:
     screen.listed((f"{name}={_value(value)}" for name, value in run.settings.items()), "  ", "cyan", " ")
 
 
-def _add_job(screen: Screen, job: Job) -> None:
+def _add_job(screen: Screen, job: RestartedJob) -> None:
     screen.gap()
     screen.listed(
         (f"One job, with {counted(len(job.paths) - 1, 'restart')}", duration(job.elapsed_s), _goodput(job.goodput)),

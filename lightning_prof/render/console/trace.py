@@ -1,11 +1,12 @@
 """A trace as text: what the GPU did, and then why it waited."""
 
 from lightning_prof._units import counted, duration
-from lightning_prof.render import gpu_tables, wording
+from lightning_prof.render import gpu_tables
 from lightning_prof.render.capture_tables import operator_table
+from lightning_prof.render.console.report import add_finding
 from lightning_prof.render.console.screen import Screen
 from lightning_prof.report.captures import Cost, Gpu
-from lightning_prof.report.sections import Finding
+from lightning_prof.report.findings import Finding
 
 
 def print_trace(name: str, gpu: Gpu, operators: dict[str, list[Cost]], findings: list[Finding]) -> None:
@@ -20,11 +21,7 @@ def print_trace(name: str, gpu: Gpu, operators: dict[str, list[Cost]], findings:
     if not findings:
         screen.wrapped("No findings: no avoidable wait stands out.", style="green")
     for number, finding in enumerate(findings, 1):
-        screen.wrapped(wording.finding_title(finding), f"{number}. ", "bold yellow", "bold yellow")
-        if finding.place is not None:
-            screen.wrapped(wording.place_name(finding.place), "   ", "cyan")
-        screen.wrapped(finding.evidence, "   ")
-        screen.wrapped(finding.advice, "   Try: ", first_style="green")
+        add_finding(screen, number, finding)
     screen.show()
 
 

@@ -5,14 +5,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from lightning_prof.tune.messages import Settings, Site
+from lightning_prof.tune.messages import EditSite, Settings
 from lightning_prof.tune.settings import FUSABLE_OPTIMIZERS, LOADER_OPTIONS, TRAINER_OPTIONS, VARIABLES
 from lightning_prof.tune.trial.sites import SITE_OF_A_LOADER, Sites, calling_library, site_of_a_new_loader
 from lightning_prof.tune.trial.wrapping import TRAINER_PACKAGES, edit_arguments, on_import, wrap_on_import
 
 
 class Overrides:
-    def __init__(self, settings: Settings, known_sites: dict[str, Site], sites: Sites) -> None:
+    def __init__(self, settings: Settings, known_sites: dict[str, EditSite], sites: Sites) -> None:
         """`known_sites` say which loader is which, and `sites` takes those that this trial comes across."""
         self._settings, self._known_sites, self._sites = settings, known_sites, sites
 

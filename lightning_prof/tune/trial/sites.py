@@ -9,13 +9,13 @@ from pathlib import Path
 
 from lightning_prof._origins import FOUNDATIONS, library_of, users_frame
 from lightning_prof._secrets import masked_source
-from lightning_prof.report.sections import Place
-from lightning_prof.tune.messages import Site, receive, send
+from lightning_prof.report.lines import Place
+from lightning_prof.tune.messages import EditSite, receive, send
 
 SITE_OF_A_LOADER = "_lightning_prof_site"  # an attribute, so that it follows the loader to a spawned rank
 
 
-def calling_site() -> Site | None:
+def calling_site() -> EditSite | None:
     frames = list(traceback.walk_stack(sys._getframe()))
     files = [frame.f_code.co_filename for frame, _ in frames]
     if (index := users_frame(files)) is None:
@@ -23,7 +23,7 @@ def calling_site() -> Site | None:
     frame, line = frames[index]
     library = next((one for one in map(library_of, files[:index]) if one not in FOUNDATIONS), None)
     source = masked_source(linecache.getline(files[index], line).strip())
-    return Site(Place(os.path.abspath(files[index]), line, frame.f_code.co_name), source, library)
+    return EditSite(Place(os.path.abspath(files[index]), line, frame.f_code.co_name), source, library)
 
 
 def calling_library() -> str | None:
@@ -32,12 +32,12 @@ def calling_library() -> str | None:
     return next(library for library in libraries if library != "lightning_prof")
 
 
-def site_of_a_new_loader() -> Site | None:
+def site_of_a_new_loader() -> EditSite | None:
     """To add a sampler for its ranks, a library makes the user's loader anew. The copy has the original's site."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     for frame in takewhile(lambda frame: library_of(frame.f_code.co_filename) is not None, frames):
         original = frame.f_locals.get("dataloader")  # Lightning and Accelerate both call it so
-        if isinstance(site := getattr(original, SITE_OF_A_LOADER, None), Site):
+        if isinstance(site := getattr(original, SITE_OF_A_LOADER, None), EditSite):
             return site
     return calling_site()
 
@@ -49,12 +49,12 @@ class Sites:
         self._folder = folder
         self._noted: set[str] = set()
 
-    def note(self, name: str, site: Site | None = None) -> None:
+    def note(self, name: str, site: EditSite | None = None) -> None:
         """By default the site is the caller's. The first for each name counts."""
         if name not in self._noted and (site := site or calling_site()) is not None:
             self._noted.add(name)
             if not (path := self._folder / f"{name}.site").exists():
                 send(path, site)
 
-    def read(self) -> dict[str, Site]:
+    def read(self) -> dict[str, EditSite]:
         return {path.stem: receive(path) for path in self._folder.glob("*.site")}

@@ -19,7 +19,7 @@ from lightning_prof.loops.plain.loop import PlainLoop
 from lightning_prof.loops.plain.sources import LoaderFacts
 from lightning_prof.recording.ledger import Span
 from lightning_prof.tune.length import has_probed_enough
-from lightning_prof.tune.messages import ANSWER, Failure, Measurement, Settings, Site, send
+from lightning_prof.tune.messages import ANSWER, EditSite, Measurement, Settings, TrialFailure, send
 from lightning_prof.tune.settings import FUSABLE_OPTIMIZERS
 from lightning_prof.tune.trial.fingerprints import Fingerprinter
 from lightning_prof.tune.trial.sites import SITE_OF_A_LOADER
@@ -61,7 +61,7 @@ class Supervisor(Collector):
         for prefix, loaders in (("", self._loop.loaders()), ("val_", self._loop.validation_loaders())):
             if loaders and f"{prefix}prefetch_factor" not in self._in_force:
                 loader: Any = loaders[0].loader() if isinstance(loaders[0], LoaderFacts) else loaders[0]
-                if isinstance(site := getattr(loader, SITE_OF_A_LOADER, None), Site):
+                if isinstance(site := getattr(loader, SITE_OF_A_LOADER, None), EditSite):
                     self._trial.sites.note(f"{prefix}loader", site)
                     self._in_force[f"{prefix}prefetch_factor"] = loader.prefetch_factor
 
@@ -92,7 +92,7 @@ class Supervisor(Collector):
 
     def give_up(self) -> None:
         """Unsupervised, the script would train to its end."""
-        self._end(Failure("failed", self._run.guard.warnings[self.job]))
+        self._end(TrialFailure("failed", self._run.guard.warnings[self.job]))
 
     def stop(self, error: BaseException | None) -> None:
         if self._run.is_discarded:
@@ -101,7 +101,7 @@ class Supervisor(Collector):
             if error is not getattr(sys, "last_value", None):  # Python has printed that one
                 traceback.print_exception(error)
             outcome: Any = "out_of_memory" if is_out_of_memory(error) else "failed"
-            self._end(Failure(outcome, f"{type(error).__name__}: {message_of(error)}"))
+            self._end(TrialFailure(outcome, f"{type(error).__name__}: {message_of(error)}"))
         elif error is None and self._loop.ranks.rank == 0:
             self._answer("script_ended")
         else:
@@ -117,7 +117,7 @@ class Supervisor(Collector):
         answer.written = list(trial.overlay.written)
         self._end(answer)
 
-    def _end(self, answer: Measurement | Failure) -> NoReturn:
+    def _end(self, answer: Measurement | TrialFailure) -> NoReturn:
         for stream in (sys.stdout, sys.stderr):
             with suppress(OSError, ValueError, AttributeError):  # the script may have closed or replaced it
                 stream.flush()

@@ -1,4 +1,4 @@
-"""Files named methods under phases, and logs each phase's share."""
+"""Files the methods that the `methods` option names under phases."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,13 +8,9 @@ from torch import nn
 
 from lightning_prof._errors import Guard, InputError, did_you_mean
 from lightning_prof._patches import Patches
-from lightning_prof._phases import parent_of
 from lightning_prof.collectors.base import Collector
 from lightning_prof.recording.marks import phase
-from lightning_prof.recording.rows import minus
 from lightning_prof.recording.timeline import Timeline
-
-_MAX_GRADIENT_METRICS = 16
 
 
 @dataclass
@@ -82,28 +78,3 @@ class MarkedMethods(Collector):
             return f"methods names {name!r}, but there is no model to look in. Pass the model, or use phase()."
         hint = did_you_mean(name, dir(owners[0])) or " Correct the name, or mark the code with phase()."
         return f"methods names {name!r}, but {type(owners[0]).__name__} has no such method that can be timed.{hint}"
-
-
-@dataclass
-class PhaseMetrics(Collector):
-    job = "logging phase shares"
-
-    timeline: Timeline
-    _totals: list[float] = field(default_factory=list)
-    _steps: int = 0
-
-    def add_metrics(self, metrics: dict[str, float]) -> None:
-        ledger, tree = self.timeline.ledger, self.timeline.recorder.tree
-        totals, steps = ledger.totals(), ledger.timed.steps + ledger.untimed.steps - ledger.warmup_steps
-        row, new_steps = minus(totals, self._totals), steps - self._steps
-        elapsed = sum(row)
-        if not elapsed:
-            return
-        self._totals, self._steps = totals, steps
-        ever, lately = tree.with_children(totals), tree.with_children(row)
-        for path, seconds in lately.items():
-            if "/" not in path and ever[path]:
-                metrics[f"prof/share/{path}"] = min(seconds / elapsed, 1.0)
-        children = [path for path in lately if parent_of(path) == "gradient" and ever[path]] if new_steps else []
-        for path in children[:_MAX_GRADIENT_METRICS]:
-            metrics[f"prof/{path}_s"] = lately[path] / new_steps

@@ -1,0 +1,1 @@
+"""Reads config files and `--override`s, for every command that takes them."""
