@@ -33,7 +33,7 @@ class Bookmark:
         self._recorder.edit_rows(self._mover(moves, len(tree.nodes)))
         targets = dict(moves)
         for sighting in self._recorder.sightings_since(self._made_at):
-            sighting.index = targets.get(sighting.index, sighting.index)
+            sighting["index"] = targets.get(sighting["index"], sighting["index"])
 
     def _mover(self, moves: list[tuple[int, int]], length: int) -> Callable[[list[float]], None]:
         def move(row: list[float]) -> None:

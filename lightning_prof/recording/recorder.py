@@ -2,8 +2,10 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from itertools import repeat
+from operator import attrgetter, itemgetter
 from threading import RLock
+from typing import TypedDict, cast
 
 from lightning_prof._errors import Guard
 from lightning_prof._phases import top_of
@@ -18,8 +20,7 @@ _MAX_KEPT_FRAMES = 8192
 MAX_SIGHTINGS = 512
 
 
-@dataclass(slots=True)
-class Sighting:
+class Sighting(TypedDict):
     """The phase in which another thread saw the run. It changes if that time is filed anew."""
 
     index: int
@@ -126,16 +127,23 @@ class Recorder:
         frame = self.frame if opener is None else self.frame.inner.get(opener) or self._new_frame(opener)
         self._notify("refiled", frame.node)
         for sighting in self.sightings_since(self.last):
-            sighting.index = frame.index
+            sighting["index"] = frame.index
         now = self.clock()
         self.row[frame.index] += now - self.last
         self.last = now
         frame.node.calls += is_call
 
+    def new_sightings(self) -> Iterator[Sighting]:
+        """For another thread. Making and keeping one runs no bytecode, so no time is filed anew between the two."""
+        values = map(attrgetter("frame.index", "last"), repeat(self))
+        made = cast(Iterator[Sighting], map(dict, map(zip, repeat(("index", "since")), values)))
+        latest = map(itemgetter(-1), repeat(self.sightings))
+        return map(itemgetter(1), zip(map(self.sightings.append, made), latest, strict=False))
+
     def sightings_since(self, boundary: float) -> list[Sighting]:
-        if not self.sightings or self.sightings[-1].since < boundary:
+        if not self.sightings or self.sightings[-1]["since"] < boundary:
             return []
-        return [one for one in list(self.sightings) if one.since >= boundary]  # the sampler may add to them meanwhile
+        return [one for one in list(self.sightings) if one["since"] >= boundary]  # the sampler may add more meanwhile
 
     def edit_rows(self, edit: Callable[[list[float]], None]) -> None:
         """Call `edit` on the open span's row, on the host's timeline and on the device's."""

@@ -120,7 +120,8 @@ class Sampler:
                 is_alone = self._neighbours.rival is None or stack.waits_for_thread
                 if (results := self._alarm.wait_until(schedule.due, steps, punctually=is_alone)) is None:
                     return
-                # The moment comes first: the probe lets go of the GIL, and a plain loop may then file its time anew.
+                if locator is not self.locator:
+                    continue  # the run began during the wait, and the old locator would call this start-up
                 moment = locator.moment(results[0])
                 state = probe.state() if is_probed else None
                 stack = reading.stack(self._entry_functions, self._alarm.was_late)

@@ -3,7 +3,7 @@
 import threading
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import repeat
 from operator import attrgetter
@@ -37,6 +37,20 @@ class _Moment(NamedTuple):
     offset_s: float  # the phase's own time in this span so far, which inner phases do not reset
 
 
+def _moment(reading: tuple[tuple[bool, int, float, Span, int], tuple[float, ...], Sighting, float]) -> _Moment | None:
+    (is_recording, index, since, span, step), row, sighting, now = reading
+    return _Moment(sighting, span, step, sum(row[index : index + 1]) + now - since) if is_recording else None
+
+
+def _note_place(span: Span, key: Key, seconds: float) -> None:
+    """A step keeps its own lines, in case it turns out to be a stall."""
+    phase, where, site = key
+    if site.place is not None and site.kind != "worker" and where != "rival":
+        places = span.places = span.places or {}
+        if (phase, site.place) in places or len(places) < _MAX_PLACES_IN_A_STEP:
+            places[phase, site.place] = places.get((phase, site.place), 0.0) + seconds
+
+
 @dataclass
 class Lines(Collector):
     job = JOB
@@ -56,18 +70,11 @@ class Lines(Collector):
         timeline, recorder = self.timeline, self.timeline.recorder
         position = attrgetter("recording", "recorder.frame.index", "recorder.last", "span", "steps_done")
         rows = map(tuple, map(attrgetter("row"), repeat(recorder)))
-        # These iterators run no bytecode, so training cannot move on between the three.
-        reading = partial(next, zip(map(position, repeat(timeline)), rows, iter(recorder.clock, None), strict=False))
-        self.sampler.locator, self.sampler.home = Locator(reading, self._moment), self.home
+        # These iterators run no bytecode, so training cannot move on between the four.
+        parts = map(position, repeat(timeline)), rows, recorder.new_sightings(), iter(recorder.clock, None)
+        self.sampler.locator = Locator(partial(next, zip(*parts, strict=False)), _moment)
+        self.sampler.home = self.home
         equip_new_workers(self._patches)
-
-    def _moment(self, reading: tuple[tuple[bool, int, float, Span, int], tuple[float, ...], float]) -> _Moment | None:
-        (is_recording, index, since, span, step), row, now = reading
-        if not is_recording:
-            return None
-        sighting = Sighting(index, since)
-        self.timeline.recorder.sightings.append(sighting)
-        return _Moment(sighting, span, step, sum(row[index : index + 1]) + now - since)
 
     def start(self) -> None:
         self.sampler.hurry()
@@ -78,7 +85,8 @@ class Lines(Collector):
             self.wake_at = NEVER
 
     def in_background(self) -> None:
-        self._file_samples(self.timeline.span)
+        with self._filing:
+            self._file_samples()
 
     def give_up(self) -> None:
         self.sampler.stop()
@@ -86,29 +94,34 @@ class Lines(Collector):
     def stop(self, error: BaseException | None) -> None:
         self._patches.undo()
 
-    def _file_samples(self, open_span: Span | None) -> None:
+    def _file_samples(self) -> None:
         """Those of the open span wait, since a plain loop may yet show that their phase was another."""
         samples = self.sampler.samples
-        with self._filing:
-            while samples:
-                moment = samples[0].moment
-                if moment is not None and moment.span is open_span and len(samples) < MAX_SIGHTINGS:
-                    return
-                self._file(samples.popleft())
+        while samples:
+            moment = samples[0].moment
+            if moment is not None and moment.span is self.timeline.span and len(samples) < MAX_SIGHTINGS:
+                return
+            sample = samples.popleft()
+            if (key := self._tally(sample, self._tallies)) and moment is not None:
+                _note_place(moment.span, key, sample.seconds)
 
-    def _file(self, sample: Sample) -> None:
+    def _tallies_so_far(self) -> dict[Key, Tally]:
+        """The samples that still wait are counted in a copy, under the phase that they have for now."""
+        tallies = {key: replace(tally) for key, tally in self._tallies.items()}
+        for sample in list(self.sampler.samples):
+            self._tally(sample, tallies)
+        return tallies
+
+    def _tally(self, sample: Sample, tallies: dict[Key, Tally]) -> Key | None:
         stack, seconds, where, state, moment, was_held_up = sample
         if (phase := self._phase_of(stack, moment)) is None:
-            return
+            return None
         site = self._site_of(stack)
         if phase == RANK_WAIT and site.kind != "garbage":
             site = site._replace(kind="collective")
         step, offset_s = (moment.step, moment.offset_s) if moment else (0, 0.0)
-        tally_for(self._tallies, Key(phase, where, site)).add(seconds, step, offset_s, state, was_held_up)
-        if moment is not None and site.place is not None and site.kind != "worker" and where != "rival":
-            places = moment.span.places = moment.span.places or {}
-            if (phase, site.place) in places or len(places) < _MAX_PLACES_IN_A_STEP:
-                places[phase, site.place] = places.get((phase, site.place), 0.0) + seconds
+        tally_for(tallies, key := Key(phase, where, site)).add(seconds, step, offset_s, state, was_held_up)
+        return key
 
     def _phase_of(self, stack: Stack | Site, moment: _Moment | None) -> str | None:
         """None for time that the profiler has taken or distorted."""
@@ -116,15 +129,15 @@ class Lines(Collector):
             names = (code.co_name for code in stack.codes[::-1]) if isinstance(stack, Stack) else ()
             part = next(filter(None, map(self.startup_parts.get, names)), None)
             return f"{STARTUP}/{part}" if part else STARTUP
-        tree, index = self.timeline.recorder.tree, moment.sighting.index
+        tree, index = self.timeline.recorder.tree, moment.sighting["index"]
         if moment.span.captured or tree.nodes[index].path == OWN_WORK:
             return None
         return "warmup" if moment.span.warmup and tree.in_step[index] else tree.nodes[index].path
 
     def describe(self, report: Report) -> None:
-        self._file_samples(None)
         with self._filing:
-            tallies = fitted(self._tallies, host_s := self._steady_seconds())
+            self._file_samples()
+            tallies = fitted(self._tallies_so_far(), host_s := self._steady_seconds())
             self._place_stalls(report)
         judgements = judgements_of(tallies)
         report.lines = costliest_lines(tallies, judgements, self.timeline.warmup_steps, self.timeline.steps_done - 1)
