@@ -54,7 +54,8 @@ def test_a_plain_script_takes_each_setting_and_shows_where_it_belongs(launch, mo
 
 
 @pytest.mark.parametrize("body", [PLAIN, TRAINER], ids=["plain", "trainer"])
-def test_the_model_is_compiled(launch, body):
+def test_the_model_is_compiled(launch, body, tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path_factory.mktemp("empty")))  # as on a machine that has never compiled
     write(body)
     assert launch({"compile": True}).in_force["compile"]
 

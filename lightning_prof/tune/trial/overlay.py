@@ -20,6 +20,8 @@ from lightning_prof.tune.trial.wrapping import edit_arguments
 _WRITING_FLAGS = os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _MOST_NOTED = 100
 _NOT_RESULTS = ("/dev", "/proc", "/sys", "~/.cache", "~/.config")
+# Inductor keeps precompiled headers in this folder whatever its cache is set to, and runs the C++ compiler there.
+_OF_INDUCTOR = f"{os.sep}torchinductor_"
 
 
 def _exists(path: Any) -> bool:
@@ -61,7 +63,7 @@ class Overlay:
         if not isinstance(path, str | bytes | os.PathLike):
             return None
         whole = os.path.abspath(os.fsdecode(path))
-        is_exempt = (whole + os.sep).startswith(self._exempt)
+        is_exempt = (whole + os.sep).startswith(self._exempt) or _OF_INDUCTOR in whole
         return None if is_exempt else f"{self._folder}{os.sep}shadows{os.path.splitdrive(whole)[1]}"
 
     def _to_write(self, path: Any) -> Any:
