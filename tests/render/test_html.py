@@ -23,12 +23,15 @@ pytestmark = [pytest.mark.usefixtures("clock"), pytest.mark.page]
 BROWSER = next(filter(None, map(shutil.which, ("chromium", "google-chrome", "chromium-browser"))), None)
 
 
+class Sampled(Odd):
+    def on_fit_start(self):
+        time.sleep(0.2)  # The sampler runs in real time, and without samples the page has no flamegraph.
+
+
 def test_the_page_is_whole_in_itself_and_links_its_captures():
     with matplotlib.rc_context({"text.usetex": True}):
         style = dict(matplotlib.rcParams)
-        module = Odd()
-        module.on_fit_start = lambda: time.sleep(0.1)  # so that the sampler has something to show
-        report = profile(module, TraceCapture(), CallGraph(), max_epochs=3)
+        report = profile(Sampled(), TraceCapture(), CallGraph(), max_epochs=3)
         assert (dict(matplotlib.rcParams), plt.get_fignums(), report.warnings) == (style, [], [])
     page = Path("profile/report.html").read_text()
     sections = ["Findings", "Where the time goes", "Lines", "Steps", "Memory", "Captures"]
@@ -74,7 +77,7 @@ def test_a_report_shows_itself_in_a_notebook():
 @pytest.mark.slow
 @pytest.mark.skipif(BROWSER is None, reason="needs Chromium or Chrome")
 def test_in_a_browser_wide_and_narrow(tmp_path):
-    profile(Odd(), TraceCapture(), max_epochs=3)
+    profile(Sampled(), TraceCapture(), max_epochs=3)
     frames = "".join(f'<iframe src="profile/report.html" width="{width}"></iframe>' for width in (360, 1200))
     Path("frames.html").write_text(
         f"""{frames}<pre id="out"></pre><script>onload = () => out.textContent = JSON.stringify(
