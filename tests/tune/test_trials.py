@@ -101,6 +101,14 @@ def test_a_loop_reads_its_own_writes_and_changes_none_of_the_users_files(launch)
     assert {Path(name).read_text() for name in ("best.pt", "log.txt", "old/first.pt", "stale.pt")} == {"mine"}
 
 
+def test_a_users_folder_that_is_named_like_inductors_is_not_changed(launch):
+    Path("torchinductor_runs").mkdir()
+    (best := Path("torchinductor_runs/best.pt")).write_bytes(b"mine")
+    write(PLAIN, each_epoch=f"torch.save(epoch, {str(best)!r})")
+    launch()
+    assert best.read_bytes() == b"mine"
+
+
 @pytest.mark.parametrize("strategy", ["auto", "ddp", "ddp_spawn"])
 def test_no_rank_runs_the_code_after_a_short_fit(launch, strategy):
     write(TRAINER, epochs=2, options=f"strategy={strategy!r}, devices={1 if strategy == 'auto' else 2}")

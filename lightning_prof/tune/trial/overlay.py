@@ -10,6 +10,7 @@ import io
 import os
 import pathlib
 import shutil
+import tempfile
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -20,13 +21,17 @@ from lightning_prof.tune.trial.wrapping import edit_arguments
 _WRITING_FLAGS = os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _MOST_NOTED = 100
 _NOT_RESULTS = ("/dev", "/proc", "/sys", "~/.cache", "~/.config")
-# Inductor keeps precompiled headers in this folder whatever its cache is set to, and runs the C++ compiler there.
-_OF_INDUCTOR = f"{os.sep}torchinductor_"
 
 
 def _exists(path: Any) -> bool:
     """Really, as `os.path.exists` would look through the overlay."""
     return os.access(path, os.F_OK, follow_symlinks=os.access not in os.supports_follow_symlinks)
+
+
+def _inductors_prefix() -> tuple[str, ...]:
+    """Inductor runs the C++ compiler in a folder here, whatever its cache is set to."""
+    # To call `gettempdir` would settle the folder before the script can set `TMPDIR`.
+    return (os.path.join(tempfile.tempdir, "torchinductor_"),) if tempfile.tempdir else ()
 
 
 class Overlay:
@@ -63,7 +68,7 @@ class Overlay:
         if not isinstance(path, str | bytes | os.PathLike):
             return None
         whole = os.path.abspath(os.fsdecode(path))
-        is_exempt = (whole + os.sep).startswith(self._exempt) or _OF_INDUCTOR in whole
+        is_exempt = (whole + os.sep).startswith(self._exempt + _inductors_prefix())
         return None if is_exempt else f"{self._folder}{os.sep}shadows{os.path.splitdrive(whole)[1]}"
 
     def _to_write(self, path: Any) -> Any:
