@@ -57,11 +57,11 @@ def test_a_report_that_is_saved_in_the_middle_of_a_step(in_a_step):
 
 
 def test_a_sample_that_was_awaited_as_the_run_began_is_not_of_start_up():
-    sampler = Sampler(Guard())
+    sampler, of_the_run = Sampler(Guard()), Locator(tuple, lambda _: "in the run")
 
     class RunBeginsMeanwhile(Alarm):
-        def wait_until(self, *arguments, locator=Locator(tuple, lambda _: "in the run"), **options):  # noqa: B008
-            sampler.locator = locator
+        def wait_until(self, *arguments, **options):
+            sampler.locator = of_the_run
             return super().wait_until(*arguments, **options)
 
     sampler._alarm = RunBeginsMeanwhile()
