@@ -6,15 +6,24 @@ import os
 import re
 import sys
 from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from rich.console import Console
+
 from lightning_prof._errors import InputError
 from lightning_prof.cli.config.loading import add_config_arguments, load_config
+from lightning_prof.cli.scripts import Script, add_allow_writes, add_script_arguments
+from lightning_prof.hardware.gpus import named_gpu
+from lightning_prof.preflight.result import Estimate
+from lightning_prof.preflight.settings import whole_number
+from lightning_prof.sandbox.call import call_in_sandbox
+
+_INTERRUPTED = 130
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [options] (SCRIPT [ARGS] | --config FILE)"
     add_config_arguments(parser)
     parser.add_argument(
         "--gpu",
@@ -23,8 +32,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--json", action="store_true", help="print JSON in place of the panels")
     parser.add_argument("--devices", metavar="N", type=int, help="how many GPUs a script finds, as under torchrun")
-    parser.add_argument("script", metavar="SCRIPT", nargs="?", help="a Python file; all that follows it is its own")
-    parser.add_argument("arguments", metavar="ARGS", nargs=argparse.REMAINDER).required = False
+    add_allow_writes(parser)
+    add_script_arguments(parser, is_optional=True)
+    parser.usage = "%(prog)s [options] (SCRIPT [ARGS] | -m MODULE [ARGS] | --config FILE)"
     parser.epilog = (
         "FILE is a LightningCLI config, or a short one for a Hugging Face model with the keys model, seq_len,"
         " batch_size, precision, optimizer, lora, quantization, gradient_checkpointing, accumulate_grad_batches,"
@@ -40,25 +50,22 @@ def _is_for_lightning_cli(config: dict[str, Any]) -> bool:
     return "seq_len" not in config and (is_class_path or (model is not None and "data" in config))
 
 
-def _from_script(arguments: argparse.Namespace) -> Any:
-    from unittest import mock
-
-    from lightning_prof.cli.scripts import new_main
+def _from_script(script: Script, gpu: str | None, devices: int | None) -> Estimate:
     from lightning_prof.preflight.experiments.script import estimate_script
-    from lightning_prof.preflight.settings import whole_number
 
-    name, file, callers_main = arguments.script, os.path.abspath(arguments.script), sys.modules["__main__"]
-    devices = None if arguments.devices is None else whole_number("--devices", arguments.devices)
+    file = script.take_over_process()
 
     def run_script() -> None:
-        exec(compile(Path(file).read_bytes(), file, "exec", dont_inherit=True), new_main(name, file, False))
+        exec(compile(Path(file).read_bytes(), file, "exec", dont_inherit=True), script.new_main(file))
 
-    path = [os.path.dirname(os.path.realpath(file)), *sys.path]
-    with mock.patch.multiple(sys, argv=[name, *arguments.arguments], path=path):
-        try:
-            return estimate_script(name, run_script, arguments.gpu, devices)
-        finally:
-            sys.modules["__main__"] = callers_main
+    return estimate_script(script.name, run_script, gpu, devices)
+
+
+def _from_experiment(config: dict[str, Any], gpu: str | None) -> Estimate:
+    from lightning_prof.cli.training import build
+    from lightning_prof.preflight.experiments.trainer import estimate_experiment
+
+    return estimate_experiment(config, build, gpu)
 
 
 def _check(arguments: argparse.Namespace) -> None:
@@ -68,34 +75,38 @@ def _check(arguments: argparse.Namespace) -> None:
         raise InputError("--devices is for a script. With a config, set devices in it or by --override.")
     if arguments.script is not None and (arguments.config or arguments.override):
         raise InputError(f"give either {arguments.script} or --config. A script's own arguments follow its name.")
-    if arguments.script is not None and not os.path.isfile(arguments.script):
+    if arguments.script is not None and not arguments.is_module and not os.path.isfile(arguments.script):
         raise InputError(
             f"{arguments.script} is not a file. Give the script itself, or a config with --config. For a Hugging Face "
             "model, the config needs two lines, `model: NAME` and `seq_len: 512`."
         )
 
 
-def run(arguments: argparse.Namespace) -> int:
-    from rich.console import Console
-
-    from lightning_prof.hardware.gpus import named_gpu
-
-    _check(arguments)
+def _estimate(arguments: argparse.Namespace) -> Estimate:
+    """The user's own code, in a script or named by a config, runs only in the sandbox."""
+    if arguments.script is not None:
+        script = Script.of(arguments, "estimate")
+        devices = None if arguments.devices is None else whole_number("--devices", arguments.devices)
+        job = partial(_from_script, script, arguments.gpu, devices)
+        return call_in_sandbox(job, Estimate, script.name, [script.folder], arguments.allow_writes)
     config = load_config(arguments.config, arguments.override)
+    if _is_for_lightning_cli(config):
+        job = partial(_from_experiment, dict(config), arguments.gpu)
+        return call_in_sandbox(job, Estimate, arguments.config[-1], [], arguments.allow_writes)
+    with redirect_stdout(sys.stderr):  # a library may print
+        from lightning_prof.preflight.estimator import estimate_hf
+
+        return estimate_hf(config, arguments.gpu)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    _check(arguments)
     if arguments.gpu is not None and arguments.gpu.strip().lower() != "cpu":
         named_gpu(arguments.gpu)  # a misspelt name fails before torch is imported
-    with redirect_stdout(sys.stderr):  # the user's module may print
-        if arguments.script is not None:
-            result = _from_script(arguments)
-        elif _is_for_lightning_cli(config):
-            from lightning_prof.cli.training import build
-            from lightning_prof.preflight.experiments.trainer import estimate_experiment
-
-            result = estimate_experiment(config, build, arguments.gpu)
-        else:
-            from lightning_prof.preflight.estimator import estimate_hf
-
-            result = estimate_hf(config, arguments.gpu)
+    try:
+        result = _estimate(arguments)
+    except KeyboardInterrupt:
+        return _INTERRUPTED
     if arguments.json:
         print(json.dumps(result.to_dict(), indent=2, allow_nan=False))
     else:

@@ -13,7 +13,7 @@ from lightning_prof._errors import InputError
 from lightning_prof._printing import say
 from lightning_prof._storage import absolute
 from lightning_prof._switches import switch
-from lightning_prof.cli.scripts import add_script_arguments, check_script, new_main, source_of_module
+from lightning_prof.cli.scripts import Script, add_script_arguments
 from lightning_prof.loops import script
 from lightning_prof.loops.command_options import CommandOptions
 from lightning_prof.loops.named_marks import checked_name, compile_script
@@ -50,18 +50,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> Callable[[], int]:
-    name, began = arguments.script, time.perf_counter()
-    sys.argv = [name, *arguments.arguments]
-    if not getattr(sys.flags, "safe_path", False):  # then Python puts no folder first, for this command or the script
-        sys.path[0] = os.getcwd() if arguments.is_module else os.path.dirname(os.path.realpath(name))
-    check_script(arguments, "run")
-    file = source_of_module(name) if arguments.is_module else os.path.join(os.getcwd(), name)
+    began = time.perf_counter()
+    given = Script.of(arguments, "run")
+    file = given.take_over_process()
     options = _options(arguments, Path(file))
     options.to_environment()
-    return partial(_run_script, name, file, arguments.is_module, options.marks, began)
+    return partial(_run_script, given, file, options.marks, began)
 
 
-def _run_script(name: str, file: str, is_module: bool, marks: dict[str, str], began: float) -> int:
+def _run_script(given: Script, file: str, marks: dict[str, str], began: float) -> int:
     """In this process, so that signals, the exit status and DDP's relaunch all work as under `python SCRIPT`."""
     if is_on := switch("LIGHTNING_PROF") is not False:
         os.environ["LIGHTNING_PROF"] = "1"
@@ -69,7 +66,7 @@ def _run_script(name: str, file: str, is_module: bool, marks: dict[str, str], be
     watched, has_failed = None, True
     try:
         with script.profiled(began) if is_on else nullcontext() as watched:
-            exec(code, new_main(name, file, is_module))
+            exec(code, given.new_main(file))
         has_failed = False
     except SystemExit as ending:
         has_failed = bool(ending.code)
@@ -77,8 +74,8 @@ def _run_script(name: str, file: str, is_module: bool, marks: dict[str, str], be
     finally:
         if watched is not None and not watched.was_profiled and not has_failed:
             say(
-                f"lightning-prof: {name} made no Trainer and took no training step, so nothing was profiled. A step "
-                "needs a backward pass or an update on the script's main thread. For any other loop, "
+                f"lightning-prof: {given.name} made no Trainer and took no training step, so nothing was profiled. "
+                "A step needs a backward pass or an update on the script's main thread. For any other loop, "
                 "use lightning_prof.profile().",
                 sys.stderr,
             )

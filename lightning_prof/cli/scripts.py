@@ -5,6 +5,7 @@ import builtins
 import os
 import pkgutil
 import sys
+from dataclasses import dataclass
 from importlib.machinery import PathFinder, SourceFileLoader
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,33 +15,77 @@ from typing import Any
 from lightning_prof._errors import InputError, did_you_mean
 
 
-def add_script_arguments(parser: argparse.ArgumentParser) -> None:
+def add_script_arguments(parser: argparse.ArgumentParser, is_optional: bool = False) -> None:
     parser.usage = "%(prog)s [options] (SCRIPT | -m MODULE) [ARGS]"
     parser.add_argument("-m", dest="is_module", action="store_true", help="SCRIPT is a module's name, as in python -m")
-    parser.add_argument("script", metavar="SCRIPT", help="a Python file; all that follows it is its own")
+    parser.add_argument(
+        "script",
+        metavar="SCRIPT",
+        nargs="?" if is_optional else None,
+        help="a Python file; all that follows it is its own",
+    )
     parser.add_argument("arguments", metavar="ARGS", nargs=argparse.REMAINDER).required = False
 
 
-def check_script(arguments: argparse.Namespace, command: str) -> None:
-    if not arguments.is_module and not os.path.isfile(name := arguments.script):
-        raise InputError(f"{name} is not a file. Give the script itself, as in `lightning-prof {command} train.py`.")
+def add_allow_writes(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--allow-writes", action="store_true", help="run the script even where your files cannot be protected from it"
+    )
 
 
-def new_main(name: str, file: str, is_module: bool) -> dict[str, Any]:
-    """The script's globals, as Python sets them. `runpy` would change `sys.argv[0]` or `__file__`."""
-    main = sys.modules["__main__"] = ModuleType("__main__")
-    names = vars(main)
-    names.update(__builtins__=builtins, __annotations__={}, __file__=file, __cached__=None)
-    names["__loader__"] = SourceFileLoader("__main__", file)
-    if is_module:
-        spec = find_spec(name if Path(file).stem != "__main__" or name.endswith("__main__") else f"{name}.__main__")
-        assert spec is not None
-        names.update(__spec__=spec, __loader__=spec.loader, __package__=spec.parent, __cached__=spec.cached)
-        sys.argv[0] = file
-    return names
+@dataclass(frozen=True)
+class Script:
+    """A Python file or module, with its own arguments."""
+
+    name: str
+    is_module: bool
+    arguments: list[str]
+
+    @classmethod
+    def of(cls, arguments: argparse.Namespace, command: str) -> "Script":
+        """The script on the command line of `command`."""
+        name = arguments.script
+        if not arguments.is_module and not os.path.isfile(name):
+            raise InputError(
+                f"{name} is not a file. Give the script itself, as in `lightning-prof {command} train.py`."
+            )
+        return cls(name, arguments.is_module, arguments.arguments)
+
+    @property
+    def command(self) -> list[str]:
+        """What follows `python` to run it."""
+        if self.is_module:
+            return ["-m", self.name, *self.arguments]
+        return [self.name, *self.arguments]
+
+    @property
+    def folder(self) -> str:
+        """The folder that Python puts first on the path."""
+        return os.getcwd() if self.is_module else os.path.dirname(os.path.realpath(self.name))
+
+    def take_over_process(self) -> str:
+        """Give this process the script's arguments and path, and return the script's file."""
+        sys.argv = [self.name, *self.arguments]
+        if not getattr(sys.flags, "safe_path", False):  # then Python puts no folder first, for us or the script
+            sys.path[0] = self.folder
+        return _source_of_module(self.name) if self.is_module else os.path.join(os.getcwd(), self.name)
+
+    def new_main(self, file: str) -> dict[str, Any]:
+        """The script's globals, as Python sets them. `runpy` would change `sys.argv[0]` or `__file__`."""
+        main = sys.modules["__main__"] = ModuleType("__main__")
+        names = vars(main)
+        names.update(__builtins__=builtins, __annotations__={}, __file__=file, __cached__=None)
+        names["__loader__"] = SourceFileLoader("__main__", file)
+        if self.is_module:
+            is_package = Path(file).stem == "__main__" and not self.name.endswith("__main__")
+            spec = find_spec(f"{self.name}.__main__" if is_package else self.name)
+            assert spec is not None
+            names.update(__spec__=spec, __loader__=spec.loader, __package__=spec.parent, __cached__=spec.cached)
+            sys.argv[0] = file
+        return names
 
 
-def source_of_module(name: str) -> str:
+def _source_of_module(name: str) -> str:
     """Its packages are not imported here, since they may import torch or train."""
     top, *below = name.split(".")
     spec = find_spec(top) if top.isidentifier() else None

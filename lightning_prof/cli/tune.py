@@ -3,19 +3,15 @@
 import argparse
 import json
 import math
-import signal
 import sys
-import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
-from pathlib import Path
 
 from lightning_prof._errors import InputError, did_you_mean
 from lightning_prof._printing import say
 from lightning_prof._secrets import masked_text
 from lightning_prof._units import printable
-from lightning_prof.cli.scripts import add_script_arguments, check_script
+from lightning_prof.cli.scripts import Script, add_allow_writes, add_script_arguments
+from lightning_prof.sandbox.host import open_host
 from lightning_prof.tune.display import print_tuning, progress
 from lightning_prof.tune.launcher import Launcher
 from lightning_prof.tune.search import Search
@@ -38,15 +34,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--only", metavar="SETTING", action="append", default=[], help="try no other setting; give it once for each"
     )
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    add_allow_writes(parser)
     add_script_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     _check(arguments)
-    script, status = arguments.script, 0
-    command = [*(["-m"] if arguments.is_module else []), script, *arguments.arguments]
-    with tempfile.TemporaryDirectory(prefix="tune-") as scratch, _signals_as_ctrl_c():
-        launcher = Launcher(command, Path(scratch))
+    script, status = Script.of(arguments, "tune"), 0
+    with open_host([script.folder], arguments.allow_writes) as host:
+        launcher = Launcher(script.command, host)
         try:
             with progress(arguments.budget) as announce:
                 search = Search(Trials(launcher, arguments.budget, announce), arguments.only)
@@ -58,33 +54,22 @@ def run(arguments: argparse.Namespace) -> int:
             lines = [line.rstrip().rpartition("\r")[2] for line in launcher.output.rstrip().split("\n")]
             say("\n".join(printable(masked_text(line)) for line in lines[-_OUTPUT_LINES:]), sys.stderr)
             if isinstance(error, TrialError):
-                raise InputError(f"{script} cannot be tuned as it is. {error.reason}") from None
+                raise InputError(f"{script.name} cannot be tuned as it is. {error.reason}") from None
             raise InputError(
-                f"{script} did not finish one short run in {arguments.budget:g} s. Raise --budget or, if it hangs, "
-                "see where with `lightning-prof run`."
+                f"{script.name} did not finish one short run in {arguments.budget:g} s. Raise --budget or, if it "
+                "hangs, see where with `lightning-prof run`."
             ) from None
     if arguments.json:
         print(json.dumps(asdict(search.result()), indent=2))
     else:
-        print_tuning(search.result(), script)
+        print_tuning(search.result(), script.name)
     return status
 
 
 def _check(arguments: argparse.Namespace) -> None:
-    check_script(arguments, "tune")
     if not 0 < arguments.budget < math.inf:
         raise InputError(f"--budget is {arguments.budget:g}. Give a number of seconds above 0, such as 300.")
     for name in arguments.only:
         if name not in NAMES:
             hint = did_you_mean(name, NAMES) or f" Choose from {', '.join(NAMES)}."
             raise InputError(f"--only {name}: tune has no such setting.{hint}")
-
-
-@contextmanager
-def _signals_as_ctrl_c() -> Iterator[None]:
-    """A scheduler's SIGTERM, or a closed terminal, must not leave a trial running."""
-    with ExitStack() as stack:
-        for number in (one for one in signal.Signals if one.name in ("SIGTERM", "SIGHUP")):
-            if signal.getsignal(number) == signal.SIG_DFL:
-                stack.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
-        yield

@@ -1,16 +1,11 @@
-"""What the tuner and a trial tell each other, through files in the trial's folder."""
+"""What the tuner and a trial tell each other."""
 
 import os
-import pickle
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from lightning_prof.report.lines import Place
 from lightning_prof.report.schema import Report
-
-TRIAL_FOLDER = "LIGHTNING_PROF_TRIAL"  # not for users; it also marks each process that a trial has started
-ORDER, ANSWER = "order.pickle", "answer.pickle"
 
 Value = bool | int | str | None
 Settings = dict[str, Value]
@@ -57,7 +52,6 @@ class Measurement:
     epoch_starts: list[int] = field(default_factory=list)  # the first step of each epoch but the first
     sites: dict[str, EditSite] = field(default_factory=dict)
     in_force: Settings = field(default_factory=dict)  # the settings that the report lacks, where they apply
-    written: list[str] = field(default_factory=list)  # the files that the script wrote before it trained
 
     @property
     def has_trainer(self) -> bool:
@@ -68,14 +62,3 @@ class Measurement:
 class TrialFailure:
     outcome: Literal["failed", "out_of_memory", "timed_out"]
     reason: str
-
-
-def send(path: Path, message: Order | EditSite | Measurement | TrialFailure) -> None:
-    """The file appears whole, even if several ranks write it at once."""
-    draft = path.with_suffix(f".{os.getpid()}")
-    draft.write_bytes(pickle.dumps(message))
-    draft.replace(path)
-
-
-def receive(path: Path) -> Any:
-    return pickle.loads(path.read_bytes())

@@ -1,6 +1,5 @@
 """Tries one setting after another, each on top of those that have helped."""
 
-import os
 from collections.abc import Collection, Iterable
 from dataclasses import asdict, replace
 
@@ -15,7 +14,6 @@ from lightning_prof.tune.training_check import TrainingCheck
 from lightning_prof.tune.trials import OutOfTimeError, TrialError, Trials
 from lightning_prof.tune.values import best_value
 
-_FILES_NAMED = 3
 _UNUSABLE = ("changes_training", "failed", "out_of_memory", "timed_out")
 
 
@@ -65,9 +63,6 @@ class Search:
         notes = self._tuning.notes
         if (doubt := doubt_about(self._references())) is not None:
             notes.append(doubt)
-        if written := [os.path.relpath(path) for path in probe.written if os.path.exists(path)]:
-            others = " and others" if len(written) > _FILES_NAMED else ""
-            notes.append(f"Before it trains, the script itself writes {', '.join(written[:_FILES_NAMED])}{others}.")
         if probe.ending == "script_ended" and not probe.has_trainer:
             notes.append("The loop ended before the first trial could stop it, so the code after it has run once.")
         if not probe.epoch_starts and probe.ending == "stopped" and "loader" in probe.sites:

@@ -28,7 +28,7 @@ EXPERIMENT = {
 
 
 @pytest.fixture
-def command(capsys, monkeypatch):
+def command(capsys, monkeypatch, without_sandbox):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
 
     def run(config, *overrides, gpu=None, as_json=True):

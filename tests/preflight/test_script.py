@@ -41,7 +41,7 @@ for x, y in loader(512):
 
 
 @pytest.fixture
-def command(capsys):
+def command(capsys, without_sandbox):
     def run(body, *options, arguments=()):
         Path("train.py").write_text(HEAD + textwrap.dedent(body) + "\nopen('trained', 'w')")
         status = main(["estimate", "--json", *options, "train.py", *arguments])
@@ -64,7 +64,7 @@ def test_a_trainer_gives_its_module_batch_precision_and_strategy(command):
     try:
         trainer.fit(module, loader(int(sys.argv[2])))
     finally:
-        torch.save(module.state_dict(), "last.pt")
+        sys.exit("a failure after the stop")
     """
     before = sys.argv, list(sys.path), sys.modules["__main__"], dict(os.environ), torch.save, torch.nn.Module.__call__
     result = command(script, "--gpu", "a100", arguments=["--gpu", "6"])
@@ -127,7 +127,6 @@ def test_a_plain_loop_with_autocast_accumulation_and_a_first_test(command):
     optimizer, scaler = torch.optim.Adam(model.parameters()), torch.amp.GradScaler()
     with torch.no_grad():
         print([model(rows(1000).cuda()).mean().item() for _ in range(3)])
-    torch.save(model.state_dict(), "best.pt")
     while True:
         for _ in range(8):
             with torch.autocast(device_type="cuda", dtype=torch.float16):

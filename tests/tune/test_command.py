@@ -59,8 +59,9 @@ def test_workers_that_change_training_are_left_out(sample, outcome, reason, caps
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
 def test_no_process_outlives_the_command(number, tmp_path_factory, monkeypatch):
-    signs = tmp_path_factory.mktemp("signs")
-    monkeypatch.setenv("TMPDIR", str(signs))
+    signs, temporary = tmp_path_factory.mktemp("signs"), tmp_path_factory.mktemp("tmp")
+    monkeypatch.setenv("HF_HUB_CACHE", str(signs))  # a trial's writes reach no other folder
+    monkeypatch.setenv("TMPDIR", str(temporary))
     write(PLAIN, loader="num_workers=2", each_step=f"os.system('touch {signs}/training'); time.sleep(600)")
     earlier = set(processes_here())
     command = [sys.executable, "-m", "lightning_prof", "tune", "--json", "train.py"]
@@ -79,7 +80,7 @@ def test_no_process_outlives_the_command(number, tmp_path_factory, monkeypatch):
         psutil.wait_procs(started, timeout=60)
     else:
         assert (tuner.returncode, json.loads(printed)["verdict"]) == (130, "unfinished")
-        assert os.listdir(signs) == ["training"]
+        assert os.listdir(temporary) == []
     assert set(processes_here()) <= earlier
 
 

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from lightning_prof.sandbox.host import Host
+from lightning_prof.sandbox.linux import mounts
 from lightning_prof.tune.launcher import Launcher
 from lightning_prof.tune.messages import Measurement, Order, TrialFailure
 from tests.toys import ROOT
@@ -13,10 +15,15 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
-def launch(tmp_path_factory, monkeypatch):
+def host(tmp_path_factory):
+    return Host(tmp_path_factory.mktemp("scratch"), [], allows_writes=False)
+
+
+@pytest.fixture
+def launch(host, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=":")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    launcher, earlier = Launcher(["train.py"], tmp_path_factory.mktemp("scratch")), set(processes_here())
+    launcher, earlier = Launcher(["train.py"], host), set(processes_here())
 
     def run(settings=None, sites=None, expected=Measurement, limit_s=240, **options):
         answer = launcher(Order(settings or {}, **{"steps": 25, **options}, sites=sites or {}), limit_s)
@@ -53,8 +60,10 @@ def test_a_plain_script_takes_each_setting_and_shows_where_it_belongs(launch, mo
     assert files() == ["train.py"]
 
 
-@pytest.mark.parametrize("body", [PLAIN, TRAINER], ids=["plain", "trainer"])
-def test_the_model_is_compiled(launch, body, tmp_path_factory, monkeypatch):
+@pytest.mark.parametrize(("body", "has_overlay"), [(PLAIN, True), (TRAINER, False)], ids=["plain", "trainer"])
+def test_the_model_is_compiled(launch, body, has_overlay, tmp_path_factory, monkeypatch):
+    if not has_overlay:
+        monkeypatch.setattr(mounts, "overlay_root", lambda folder, points: None)
     monkeypatch.setenv("TMPDIR", str(tmp_path_factory.mktemp("empty")))  # as on a machine that has never compiled
     write(body)
     assert launch({"compile": True}).in_force["compile"]
@@ -90,14 +99,13 @@ def test_a_loop_reads_its_own_writes_and_changes_none_of_the_users_files(launch)
         "os.makedirs(f'out/{epoch}'); shutil.copy2('best.pt', f'out/{epoch}'); assert len(os.listdir('out')) > epoch",
         "safetensors.torch.save_file(model.state_dict(), 'model.safetensors')",
         "print(epoch, file=open('log.txt', 'a')); pathlib.Path('new.txt').write_text('a')",
-        "shutil.rmtree('old'); pathlib.Path('stale.pt').unlink(); os.rename('old', 'older')",
+        "epoch or (os.rename('old', 'older'), shutil.rmtree('older'), pathlib.Path('stale.pt').unlink())",
         "writer.add_scalar('loss', 1.0); wandb.log({'loss': 1.0})",
     ]
     write(PLAIN, before=before, each_epoch="; ".join(actions))
     earlier = files()
-    run = launch()
-    assert [Path(path).name for path in run.written if Path(path).exists()] == ["arguments.txt"]
-    assert files() == ["arguments.txt", *earlier]
+    launch()
+    assert files() == earlier
     assert {Path(name).read_text() for name in ("best.pt", "log.txt", "old/first.pt", "stale.pt")} == {"mine"}
 
 

@@ -52,7 +52,7 @@ class _Script(ExitStack):
         for package in ("lightning.pytorch", "pytorch_lightning", "lightning.fabric", "lightning_fabric"):
             with suppress(ImportError):
                 self._take_over(getattr(import_module(package), "Fabric" if "fabric" in package else "Trainer"))
-        os.environ.update(WANDB_MODE="disabled", LIGHTNING_PROF="0")
+        os.environ["LIGHTNING_PROF"] = "0"
         if self.devices:  # as torchrun sets them
             os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(self.devices), MASTER_ADDR="127.0.0.1")
         answers = {"is_available": True, "device_count": self.visible, "get_device_name": "GPU"}
@@ -60,7 +60,6 @@ class _Script(ExitStack):
         for name, answer in answers.items() if self.has_gpus else ():
             self._wrap(torch.cuda, name, partial(_for_users, answer))
         self._wrap(distributed, "init_process_group", self._join)
-        self._wrap(torch, "save", self._save)
         self._wrap(torch, "load", lambda load, f, map_location=None, *a, **k: load(f, "cpu", *a, **k))
         self._replace("torch.multiprocessing.spawn", self._spawn)
         self._replace("torch.nn.SyncBatchNorm.convert_sync_batchnorm", lambda module, *_, **__: module)
@@ -101,11 +100,6 @@ class _Script(ExitStack):
         self.fit = inspect.signature(fit).bind(*args, **kwargs).arguments
         raise Stopped
 
-    def _save(self, save: Callable[..., None], value: Any, file: Any, *args: Any, **kwargs: Any) -> None:
-        """An untrained model must not replace a checkpoint, as it would in a `finally` block or after a first test."""
-        if not ((self.fit or self.recorder.optimizers) and isinstance(file, str | os.PathLike)):
-            save(value, file, *args, **kwargs)
-
     def _join(self, join: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         asked = inspect.signature(join).bind(*args, **kwargs).arguments.get("world_size", -1)
         self.visible = asked if asked > 0 else self.visible
@@ -127,13 +121,24 @@ def _for_users(answer: Any, original: Callable[..., Any], *args: Any, **kwargs: 
     return answer if library_of(sys._getframe(2).f_code.co_filename) is None else original(*args, **kwargs)
 
 
+def _run_until_stopped(run: Callable[[], None]) -> None:
+    """The script's `finally` blocks run as it is stopped, and may fail over a model that has no weights."""
+    try:
+        run()
+    except BaseException as error:
+        cause: BaseException | None = error
+        while cause is not None and not isinstance(cause, Stopped):
+            cause = cause.__context__
+        if cause is None:
+            raise
+
+
 def estimate_script(name: str, run: Callable[[], None], gpu: str | None, devices: int | None) -> Estimate:
     """`run` runs the script. `devices` is how many GPUs it is told that there are."""
     with isolated(), _Script(devices, has_gpus=str(gpu).strip().lower() != "cpu") as script:
         script.prepare()
         try:
-            with suppress(Stopped):
-                run()
+            _run_until_stopped(run)
         except InputError:
             raise
         except SystemExit as ending:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_prof._origins import is_a
-from lightning_prof.tune.trial.wrapping import FABRIC_PACKAGES, TRAINER_PACKAGES, edit_arguments, wrap_on_import
+from lightning_prof.sandbox.wrapping import FABRIC_PACKAGES, TRAINER_PACKAGES, edit_arguments, wrap_on_import
 
 _LOCAL_LOGGERS = ("csv_logs:CSVLogger", "tensorboard:TensorBoardLogger")
 _TRACKERS = ("CometLogger", "LitLogger", "MLFlowLogger", "NeptuneLogger")
@@ -33,7 +33,7 @@ def divert(folder: Path) -> None:
 
 
 def _unless_remote(function: Callable[..., Any], owner: object, filepath: object, *args: Any, **kwargs: Any) -> Any:
-    """The overlay takes care of a checkpoint on this machine."""
+    """The sandbox takes care of a checkpoint on this machine."""
     return None if "://" in str(filepath) else function(owner, filepath, *args, **kwargs)
 
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from lightning_prof.sandbox.wrapping import TRAINER_PACKAGES, edit_arguments, on_import, wrap_on_import
 from lightning_prof.tune.messages import EditSite, Settings
 from lightning_prof.tune.settings import FUSABLE_OPTIMIZERS, LOADER_OPTIONS, TRAINER_OPTIONS, VARIABLES
 from lightning_prof.tune.trial.sites import SITE_OF_A_LOADER, Sites, calling_library, site_of_a_new_loader
-from lightning_prof.tune.trial.wrapping import TRAINER_PACKAGES, edit_arguments, on_import, wrap_on_import
 
 
 class Overrides:

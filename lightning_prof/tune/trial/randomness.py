@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from itertools import count
 from typing import Any
 
-from lightning_prof.tune.trial.wrapping import on_import, wrap_on_import
+from lightning_prof.sandbox.wrapping import on_import, wrap_on_import
 
 _LOADERS, _FETCHERS = "torch.utils.data.dataloader", "torch.utils.data._utils.fetch"
 

@@ -10,7 +10,8 @@ from pathlib import Path
 from lightning_prof._origins import FOUNDATIONS, library_of, users_frame
 from lightning_prof._secrets import masked_source
 from lightning_prof.report.lines import Place
-from lightning_prof.tune.messages import EditSite, receive, send
+from lightning_prof.sandbox.messages import receive, send
+from lightning_prof.tune.messages import EditSite
 
 SITE_OF_A_LOADER = "_lightning_prof_site"  # an attribute, so that it follows the loader to a spawned rank
 

@@ -18,8 +18,9 @@ from lightning_prof.loops import script
 from lightning_prof.loops.plain.loop import PlainLoop
 from lightning_prof.loops.plain.sources import LoaderFacts
 from lightning_prof.recording.ledger import Span
+from lightning_prof.sandbox.messages import ANSWER, send
 from lightning_prof.tune.length import has_probed_enough
-from lightning_prof.tune.messages import ANSWER, EditSite, Measurement, Settings, TrialFailure, send
+from lightning_prof.tune.messages import EditSite, Measurement, Settings, TrialFailure
 from lightning_prof.tune.settings import FUSABLE_OPTIMIZERS
 from lightning_prof.tune.trial.fingerprints import Fingerprinter
 from lightning_prof.tune.trial.sites import SITE_OF_A_LOADER
@@ -49,7 +50,6 @@ class Supervisor(Collector):
         self._in_force: Settings = {}
 
     def start(self) -> None:
-        self._trial.overlay.is_on = True
         self._run.metrics.loggers = list  # the profiler's own metrics would make logging look dearer than it is
 
     def count_batch(self, batch: Any, span: Span) -> None:
@@ -96,8 +96,8 @@ class Supervisor(Collector):
 
     def stop(self, error: BaseException | None) -> None:
         if self._run.is_discarded:
-            self._trial.overlay.is_on = False
-        elif error is not None and not (is_consequence(error) and self._loop.ranks.world_size > 1):
+            return
+        if error is not None and not (is_consequence(error) and self._loop.ranks.world_size > 1):
             if error is not getattr(sys, "last_value", None):  # Python has printed that one
                 traceback.print_exception(error)
             outcome: Any = "out_of_memory" if is_out_of_memory(error) else "failed"
@@ -114,7 +114,6 @@ class Supervisor(Collector):
         fingerprint = self._fingerprinter.finish(loop.parameters(), buffers, loop.optimizer_steps())
         answer = Measurement(report, ending, fingerprint, self._warmed_up_at - self._made_at, self._epoch_starts)
         answer.sites, answer.in_force = trial.sites.read(), self._in_force | _numeric_settings(loop)
-        answer.written = list(trial.overlay.written)
         self._end(answer)
 
     def _end(self, answer: Measurement | TrialFailure) -> NoReturn:

@@ -1,0 +1,49 @@
+"""Prepares each of a program's Python processes, before its first line.
+
+The host puts a `sitecustomize` on the path that calls `start`. So every rank and worker is prepared, and it does not
+matter what launches it.
+"""
+
+import os
+import pkgutil
+import sys
+from functools import partial
+from importlib.machinery import PathFinder
+from importlib.util import module_from_spec
+from typing import Any
+
+from lightning_prof._patches import Patches
+from lightning_prof.sandbox.diversion import Diversion
+from lightning_prof.sandbox.files import move
+from lightning_prof.sandbox.messages import SETUP, Setup, receive, run_folder
+from lightning_prof.sandbox.shadows import Shadows
+from lightning_prof.sandbox.wrapping import edit_arguments
+
+LARGEST_MAP_COPIED = 2**26  # bytes
+
+
+def start(customizing_folder: str) -> None:
+    sys.path.remove(customizing_folder)
+    folder = run_folder()
+    setup: Setup = receive(folder / SETUP)
+    if setup.is_diverted:
+        Diversion(Shadows(str(folder / "shadows"), setup.writable)).install()
+    else:
+        for name in ("rename", "replace"):
+            Patches().wrap(os, name, lambda function: partial(move, function))
+    edit_arguments("numpy:memmap.__new__", partial(_map_datasets_privately, (folder / SETUP).stat().st_mtime))
+    hidden = PathFinder.find_spec("sitecustomize")
+    if hidden is not None and hidden.loader is not None:
+        hidden.loader.exec_module(module_from_spec(hidden))
+    if setup.on_start is not None:
+        pkgutil.resolve_name(setup.on_start)()
+
+
+def _map_datasets_privately(began: float, arguments: dict[str, Any]) -> None:
+    """By default `numpy.memmap` opens a file for update, which would copy a whole dataset in every run."""
+    file = arguments["filename"]
+    if arguments.get("mode", "r+") not in ("r+", "readwrite") or not isinstance(file, str | os.PathLike):
+        return
+    status = os.stat(file)
+    if status.st_size > LARGEST_MAP_COPIED and status.st_mtime < began:
+        arguments["mode"] = "c"

@@ -1,0 +1,106 @@
+"""`tune` and `estimate` from end to end, on a script that would destroy the results of an earlier run."""
+
+import json
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+SCRIPT = """
+import atexit, os, shutil, sqlite3, sys
+import numpy, safetensors.torch, torch
+from torch.utils.data import DataLoader
+
+shutil.rmtree("out")
+os.makedirs("out/epochs")
+log = open("train.log", "w")
+numpy.memmap("mapped.bin")[:] = 0
+sqlite3.connect("out/results.db").executescript("create table results(loss);")
+model = torch.nn.Linear(8, 1)
+torch.jit.trace(model, torch.ones(8)).save("out/scripted.pt")
+torch.jit.load("out/scripted.pt")
+safetensors.torch.save_file(model.state_dict(), os.path.abspath("out/first.safetensors"))
+model.load_state_dict(safetensors.torch.load_file("out/first.safetensors"))
+atexit.register(lambda: torch.save(model.state_dict(), "at_exit.pt"))
+optimizer = torch.optim.SGD(model.parameters())
+try:
+    for epoch in range(10**6):
+        for batch in DataLoader(torch.ones(64, 8), batch_size=4, num_workers=1):
+            model(batch).square().mean().backward()
+            optimizer.step()
+        torch.save(model.state_dict(), "out/best.pt")
+        model.load_state_dict(torch.load("out/best.pt", mmap=True))
+finally:
+    os.remove("last.pt")
+    torch.save(model.state_dict(), "last.pt")
+    print("saved", sys.argv[1:])
+"""
+MODULE = """
+import lightning, shutil, torch
+from tests.preflight.modules import SelfFed
+
+shutil.rmtree("out")
+
+class Careless(SelfFed):
+    def prepare_data(self):
+        open("train.log", "w").close()
+"""
+SYSTEMS = [("overlay", []), ("landlock", []), ("neither", ["--allow-writes"])]
+
+
+def command(machine, system, *arguments):
+    for name in ("out/best.pt", "train.log", "mapped.bin", "at_exit.pt", "last.pt"):
+        machine.write(name)
+    return machine.run_unchanged(system, "-m", "lightning_prof", *arguments)
+
+
+@pytest.mark.parametrize(("system", "options"), SYSTEMS)
+def test_estimate_answers_and_changes_nothing(machine, system, options):
+    machine.write("project/__main__.py", SCRIPT)
+    done = command(machine, system, "estimate", "--json", "--gpu", "a100", *options, "-m", "project", "--own")
+    assert done.returncode == 0, done.stderr
+    assert (json.loads(done.stdout)["parameters"], done.stderr) == (9, "saved ['--own']\n")
+
+
+@pytest.mark.parametrize(("system", "options"), SYSTEMS)
+def test_tune_answers_and_changes_nothing(machine, system, options):
+    machine.write("train.py", SCRIPT)
+    done = command(machine, system, "tune", "--json", "--only", "pin_memory", *options, "train.py")
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["verdict"] == "nothing_helped"
+
+
+@pytest.mark.parametrize("machine", ["this_user"], indirect=True)
+@pytest.mark.parametrize("system", ["overlay", "landlock"])
+def test_a_config_that_names_the_users_class_is_protected(machine, system):
+    machine.write("careless.py", MODULE)
+    machine.write("run.yaml", "model: {class_path: careless.Careless}")
+    done = command(machine, system, "estimate", "--json", "--config", "run.yaml")
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["model"] == "Careless"
+
+
+@pytest.mark.parametrize("name", ["tune", "estimate"])
+def test_with_no_protection_the_script_is_not_run(machine, name):
+    machine.write("train.py", "print('started')")
+    done = command(machine, "neither", name, "train.py")
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "cannot protect your files" in done.stderr
+    assert "started" not in done.stderr
+
+
+@pytest.mark.parametrize("machine", ["this_user"], indirect=True)
+@pytest.mark.parametrize("name", ["tune", "estimate"])
+def test_a_refused_write_is_named(machine, name):
+    machine.write("train.py", "import h5py\nh5py.File('last.pt', 'w')")
+    done = command(machine, "landlock", name, "train.py")
+    assert done.returncode == 2
+    assert f"tried to change {machine.project}/last.pt" in done.stderr
+
+
+@pytest.mark.parametrize("machine", ["this_user"], indirect=True)
+def test_a_script_that_dies_under_estimate_gets_a_clear_error(machine):
+    machine.write("train.py", "import os\nos.kill(os.getpid(), 9)")
+    done = command(machine, "overlay", "estimate", "train.py")
+    assert done.returncode == 2
+    assert "train.py ended before there was a result. It was killed" in done.stderr
