@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from lightning_prof._errors import InputError
+from lightning_prof._secrets import masked_text
 from lightning_prof.cli.config.loading import load_config
 from lightning_prof.cli.training import add_training_arguments, build, train
 
@@ -49,7 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         return train(experiment, config, dirpath, partial(ProfilerSuite, tokens_fn=_action_tokens))
     except EnvError as error:
-        print(f"lightning-prof: {error}", file=sys.stderr)
+        print(f"lightning-prof: {masked_text(str(error))}", file=sys.stderr)
         return 1
 
 

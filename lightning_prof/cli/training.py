@@ -14,6 +14,7 @@ from importlib import import_module
 from typing import Any
 
 from lightning_prof._errors import InputError, did_you_mean
+from lightning_prof._secrets import masked_text
 from lightning_prof.cli.config.interpolation import Config
 from lightning_prof.cli.config.loading import add_config_arguments
 
@@ -121,7 +122,8 @@ def _reworded(message: str, known_keys: list[str]) -> str:
     causes = {
         re.sub(r"a typing\.Literal\[(.*)\]", r"one of \1", cause).replace("a int", "an int"): None for cause in causes
     }
-    return f"{key}{': ' if key else ''}{'. '.join(causes)}".replace(":. ", ": ")[:600] + "."
+    account = f"{key}{': ' if key else ''}{'. '.join(causes)}".replace(":. ", ": ")
+    return masked_text(account, limit=600) + "."
 
 
 def _arguments_of(class_path: str) -> list[str]:

@@ -4,6 +4,7 @@ import sys
 from dataclasses import dataclass, field
 from typing import Any
 
+from lightning_prof._secrets import masked_text
 from lightning_prof.collectors.base import NEVER, Collector
 from lightning_prof.recording.timeline import Timeline
 from lightning_prof.report.schema import Report
@@ -81,7 +82,8 @@ class Recompiles(Collector):
             entry.count += 1
             entry.seconds += record.entire_frame_compile_time_s
             reason = getattr(record, "recompile_reason", None)
-            entry.reason = entry.reason or (str(reason).splitlines()[0][:200] if reason else None)
+            if reason and not entry.reason:
+                entry.reason = masked_text(str(reason), limit=200).splitlines()[0]
 
     def describe(self, report: Report) -> None:
         report.recompiles = sorted(self._found.values(), key=lambda entry: -entry.seconds)

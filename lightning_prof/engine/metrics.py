@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from lightning_prof._errors import Guard
 from lightning_prof._patches import Patches
+from lightning_prof._secrets import masked
 from lightning_prof.collectors.base import NEVER, Collector
 from lightning_prof.engine.loop import Logger
 from lightning_prof.recording.ledger import Span
@@ -44,4 +45,4 @@ class MetricWriter(Collector):
             self.notify("add_metrics", metrics)
         for logger in loggers if metrics else ():
             if (job := f"sending metrics to {type(logger).__name__}") not in self.guard.warnings:
-                self.guard.call(job, logger.log_metrics, dict(metrics), logger_step)
+                self.guard.call(job, logger.log_metrics, dict(masked(metrics)), logger_step)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import msgspec
 
 from lightning_prof._errors import Guard
+from lightning_prof._secrets import masked_text
 from lightning_prof.collectors.base import Collector
 from lightning_prof.collectors.captures.requested import RequestedCapture
 from lightning_prof.engine.output import Output
@@ -59,7 +60,7 @@ class Requests(Collector):
             content = self.output.folder.read(CAPTURE_FILE, MAX_REQUEST_BYTES)
             request = msgspec.json.decode(content, type=CaptureRequest)
         except (OSError, ValueError, RecursionError) as error:
-            return self._ignore("damaged", f"it is damaged ({str(error)[:100]})")
+            return self._ignore("damaged", f"it is damaged ({masked_text(str(error), limit=100)})")
         if request.made_at < self._began_at or abs(time.time() - request.made_at) > _STALE_AFTER_S:
             return self._ignore(
                 "stale", "it is older than this run or than two minutes, or the machines' clocks differ"

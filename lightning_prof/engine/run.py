@@ -10,7 +10,7 @@ from functools import partial
 from typing import NamedTuple
 
 from lightning_prof._errors import is_consequence, is_out_of_memory, message_of
-from lightning_prof._secrets import masked_text
+from lightning_prof._secrets import masked, masked_text
 from lightning_prof.analysis.findings import find
 from lightning_prof.analysis.ranks.merge import summarize_rank
 from lightning_prof.collectors.base import NEVER
@@ -150,7 +150,7 @@ class Run:
     def _failure(self, error: BaseException, at: Position) -> Failure:
         return Failure(
             type=type(error).__name__,
-            message=masked_text(message_of(error))[:1000],
+            message=masked_text(message_of(error), limit=1000),
             step=at.step,
             logger_step=at.logger_step,
             phase=self.timeline.recorder.phase_of(error) or at.phase,
@@ -215,7 +215,7 @@ class Run:
             return summarize(timeline.recorder, timeline.device_ledger, running=timeline.recording)
 
     def snapshot(self, status: Status, failure: Failure | None = None) -> Report:
-        """The report of all that has been recorded so far."""
+        """The report of all that has been recorded so far, with its secrets masked."""
         report = self._times()
         report.status, report.error = status, failure
         report.stage, report.rank, report.started_at = self._loop.stage, self._loop.ranks.rank, self._began_at
@@ -234,7 +234,7 @@ class Run:
         report.findings = find(report)
         places = filter(None, (finding.place for finding in report.findings))
         report.sources = {f"{place.file}:{place.line}": text for place in places if (text := source_of(place))}
-        return report
+        return masked(report)
 
 
 def _status_after(error: BaseException | None) -> Status:

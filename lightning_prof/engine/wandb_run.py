@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from lightning_prof._secrets import masked
 from lightning_prof._switches import switch
 from lightning_prof.collectors.base import Collector
 from lightning_prof.collectors.system import SystemFacts
@@ -33,7 +34,8 @@ class WandbPublisher(Collector):
         """The config goes first, so that a run that is killed has it too."""
         experiment = {"experiment": self.plan.experiment} if self.plan.experiment else {}
         for rows in open_wandb_rows(self.loggers()):
-            rows.run.config.update({"prof": {"system": asdict(self.facts.system), **experiment}}, allow_val_change=True)
+            config = masked({"system": asdict(self.facts.system), **experiment})
+            rows.run.config.update({"prof": config}, allow_val_change=True)
 
     def publish(self, report: Report) -> None:
         self.start()  # more may be known by now

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from lightning_prof._errors import InputError
+from lightning_prof._secrets import masked
 from lightning_prof.hardware.device import current_gpu
 from lightning_prof.hardware.gpus import Gpu, all_gpus, find_gpu, named_gpu
 from lightning_prof.preflight.display import caveats
@@ -171,7 +172,7 @@ def _estimate(
     large_enough = [each for each in all_gpus() if cuda and used.fits(each.memory_bytes)]
     remedies = planner.remedies(setup, gpu, recommended) if gpu and verdict != "fits" else []
 
-    return Estimate(
+    result = Estimate(
         model=job.name,
         parameters=trace.parameters,
         trainable_parameters=trace.trainable_parameters,
@@ -199,3 +200,4 @@ def _estimate(
         peak_range_bytes=Range(used.low_bytes, used.high_bytes),
         verdict=verdict,
     )
+    return masked(result)

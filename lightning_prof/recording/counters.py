@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from lightning_prof._errors import Guard
+from lightning_prof._secrets import masked_text
 
 ENV_STEPS, EPISODES = "env_steps", "episodes"
 MAX_COUNTERS = 64
@@ -38,13 +39,15 @@ class Counters:
                 return int(number) if number == int(number) else float(number)
         except (TypeError, ValueError, RuntimeError):
             pass
-        self._guard.warn("count", f"count({name!r:.60}) was given {amount!r:.60}, and left it out. Give one number.")
+        self._guard.warn(
+            "count", f"count({_shown(name)}) was given {_shown(amount)}, and left it out. Give one number."
+        )
         return 0
 
     def _admit(self, name: object) -> bool:
         if not (isinstance(name, str) and name.strip() and name.isprintable() and len(name) <= MAX_NAME_LENGTH):
             needed = f'a name of at most {MAX_NAME_LENGTH} printable characters, as in count("env_steps", 16)'
-            self._guard.warn("count", f"count({name!r:.60}) was left out. It needs {needed}.")
+            self._guard.warn("count", f"count({_shown(name)}) was left out. It needs {needed}.")
             return False
         if name not in self._given and len(self._given) >= MAX_COUNTERS:
             self._guard.warn(
@@ -55,6 +58,10 @@ class Counters:
             return False
         self._given.setdefault(name, 0)
         return True
+
+
+def _shown(value: object) -> str:
+    return masked_text(repr(value), limit=60)
 
 
 # Those of the runs that are recording, innermost last. A thread that has no run of its own counts into that one.

@@ -9,6 +9,7 @@ from typing import TypedDict, cast
 
 from lightning_prof._errors import Guard
 from lightning_prof._phases import top_of
+from lightning_prof._secrets import masked_text
 from lightning_prof.recording.counters import Counters
 from lightning_prof.recording.frames import Frame, Opener
 from lightning_prof.recording.ledger import Ledger, Span
@@ -233,8 +234,8 @@ class Recorder:
         self.frame.excess += 1
         self._guard.warn(
             "phase limits",
-            f"phase {opener.name[:60]!r} is nested more than {MAX_DEPTH} deep, so its time stays in its parent. "
-            "Give each range_push() a range_pop().",
+            f"phase {masked_text(opener.name, limit=60)!r} is nested more than {MAX_DEPTH} deep, so its time stays in "
+            "its parent. Give each range_push() a range_pop().",
         )
 
     def _leave_too_deep(self) -> bool:

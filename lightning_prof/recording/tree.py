@@ -2,6 +2,7 @@
 
 from lightning_prof._errors import Guard
 from lightning_prof._phases import OWN_WORK, TOP_LEVEL, outside_steps, top_of
+from lightning_prof._secrets import masked_text
 
 MAX_PHASES = 512
 MAX_PATH_LENGTH = 300
@@ -31,7 +32,12 @@ class PhaseTree:
             self._add(name, None)
 
     def resolve(self, name: str, opened_in: Node, automatic: bool) -> Node:
-        """The phase for `name`. Past the limits, it is the deepest ancestor that exists."""
+        """The phase for `name`. Past the limits, it is the deepest ancestor that exists.
+
+        A user's name is masked here, because traces and NVTX ranges take it as it is.
+        """
+        if not automatic:
+            name = masked_text(name)
         segments = name.split("/")
         node = self.by_path[segments.pop(0)] if segments[0] in TOP_LEVEL else opened_in
         for segment in segments:
@@ -61,6 +67,7 @@ class PhaseTree:
     def _warn_of_limit(self, name: str, parent: Node) -> None:
         self._guard.warn(
             "phase limits",
-            f"phase {name[:60]!r} is past the limit of {MAX_PHASES} phases or {MAX_PATH_LENGTH} characters a path, so "
-            f"its time stays in {parent.path[:60]!r}. Keep step numbers and ids out of phase names, and pop each push.",
+            f"phase {name[:60]!r} is past the limit of {MAX_PHASES} phases or {MAX_PATH_LENGTH} "
+            f"characters a path, so its time stays in {parent.path[:60]!r}. Keep step numbers and ids out of phase "
+            "names, and pop each push.",
         )

@@ -98,7 +98,7 @@ class Settings:
     learning_rate: float | None = None
     """The first parameter group's learning rate, before any scheduler changed it."""
     hyperparameters: dict[str, bool | int | float | str] = field(default_factory=dict)
-    """Up to 64 saved hyperparameters that are numbers or short texts. Secrets are left out."""
+    """Up to 64 saved hyperparameters that are numbers or short texts. Secrets are left out or masked."""
     price_per_hour: float | None = None
     """What one device costs for an hour, as the user gave it."""
     checkpoint_intervals: list[str] = field(default_factory=list)

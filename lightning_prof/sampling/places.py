@@ -34,4 +34,4 @@ def calling_place(home: tuple[str, ...], outside: str | None = None) -> Place | 
 
 
 def source_of(place: Place) -> str | None:
-    return masked_source(linecache.getline(place.file, place.line).strip()[:2000])[:_LONGEST_SOURCE] or None
+    return masked_source(linecache.getline(place.file, place.line).strip(), limit=_LONGEST_SOURCE) or None

@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from lightning_prof._errors import InputError
+from lightning_prof._secrets import masked_text
 from lightning_prof.cli.config.interpolation import MAX_VALUES
 
 MAX_CONFIG_BYTES = 2**20
@@ -53,7 +54,7 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.valu
 def read_file(path: str) -> dict[str, Any]:
     data = parse_yaml(_read(path), path)
     if data is not None and not isinstance(data, dict):
-        raise InputError(f"{path} should hold `key: value` lines, but holds {str(data)[:40]!r}.")
+        raise InputError(f"{path} should hold `key: value` lines, but holds {masked_text(str(data), limit=40)!r}.")
     return data or {}
 
 

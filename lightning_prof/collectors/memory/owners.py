@@ -12,9 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lightning_prof._secrets import masked_text
 from lightning_prof.collectors.memory.objects import ClassFacts, ObjectReader, cached_results
 from lightning_prof.tensors.storages import ByteCount
 
+_LONGEST_KEY = 40  # characters
 _ITEMS_READ = 5000  # of a longer container, these stand for all
 _ITEMS_TOLD_APART = 32
 _OBJECTS_A_CONTAINER = 20_000
@@ -147,7 +149,7 @@ class Walk:
             keys = list(dict.keys(container)) if base is dict else range(length)
             for index, (key, item) in enumerate(zip(keys, items, strict=False)):
                 part = self._measure(item, depth, (self._visits + limit) // 2)
-                owner.include(part, f"[{key!r:.40}]" if type(key) in (str, int) else f"[{index}]")
+                owner.include(part, f"[{_short_key(key)}]" if type(key) in (str, int) else f"[{index}]")
         if base is deque and (most_items := vars(deque)["maxlen"].__get__(container)) is not None:
             owner.cap(most_items)
 
@@ -176,3 +178,8 @@ class Walk:
                 self._nodes.add(node)
                 pending += [earlier for earlier, _ in node.next_functions]
         return len(self._nodes) - before
+
+
+def _short_key(key: object) -> str:
+    text = repr(key)
+    return text if len(text) <= _LONGEST_KEY else masked_text(text, limit=_LONGEST_KEY)

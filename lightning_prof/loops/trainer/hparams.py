@@ -46,7 +46,7 @@ def _saving_line(kind: type) -> Place | None:
 
 
 def small_hparams(owners: Iterable[object]) -> dict[str, bool | int | float | str]:
-    """The saved numbers and short texts, by dotted names and without secrets."""
+    """The saved numbers and short texts, by dotted names without those whose names say that they are secrets."""
     entries = (entry for owner in owners for entry in _flattened(getattr(owner, "hparams", {}), "", _DEEPEST))
     return dict(islice(entries, _MOST_KEPT))
 
@@ -58,10 +58,15 @@ def _flattened(value: Any, name: str, depth: int) -> Iterator[tuple[str, bool | 
         entries = value if isinstance(value, Mapping) else vars(value)
         for key, inner in islice(entries.items(), _MOST_KEPT if depth else 0):
             if not (str(key).startswith("_") or looks_secret(key)):
-                yield from _flattened(inner, f"{name}.{key}".lstrip(".")[:_LONGEST_TEXT], depth - 1)
+                dotted = masked_text(f"{name}.{key}".lstrip("."), limit=_LONGEST_TEXT)
+                yield from _flattened(inner, dotted, depth - 1)
     elif isinstance(value, np.integer | np.float32 | np.float64 | np.bool_):
         yield from _flattened(value.item(), name, depth)
-    elif isinstance(value, int | float) and abs(value) < _LARGEST:
+    elif _is_small(value):
         yield name, value
-    elif isinstance(value, str) and len(value) <= _LONGEST_TEXT:
-        yield name, masked_text(value)
+
+
+def _is_small(value: object) -> bool:
+    if isinstance(value, str):
+        return len(value) <= _LONGEST_TEXT
+    return isinstance(value, int | float) and abs(value) < _LARGEST

@@ -5,7 +5,6 @@ import os
 from typing import Any
 
 from lightning_prof._origins import is_a
-from lightning_prof._secrets import masked_text
 from lightning_prof.collectors.progress.goodput import Origin
 from lightning_prof.collectors.progress.time_left import Length
 
@@ -62,4 +61,4 @@ def origin_of(trainer: Any, updates_done: int) -> Origin:
 
 
 def _location(folder: str) -> str:
-    return masked_text(folder.rstrip("/")) if "://" in folder else os.path.realpath(folder)
+    return folder.rstrip("/") if "://" in folder else os.path.realpath(folder)

@@ -10,6 +10,7 @@ import torch
 from lightning.pytorch import LightningModule
 
 from lightning_prof._errors import InputError, did_you_mean
+from lightning_prof._secrets import masked_text
 from lightning_prof.preflight.huggingface.optimizers import make_optimizer
 from lightning_prof.preflight.settings import Lora, Setup
 
@@ -28,7 +29,7 @@ def _library(name: str) -> Any:
 
 
 def _one_line(error: BaseException) -> str:
-    return " ".join(str(error).split())[:240].rstrip(".") or type(error).__name__
+    return masked_text(" ".join(str(error).split()), limit=240).rstrip(".") or type(error).__name__
 
 
 def _config_path(model: str) -> Path:

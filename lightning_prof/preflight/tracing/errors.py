@@ -3,6 +3,7 @@
 import traceback
 
 from lightning_prof._origins import users_frame
+from lightning_prof._secrets import masked_source, masked_text
 from lightning_prof._units import printable
 
 
@@ -16,8 +17,8 @@ def place_and_cause(error: Exception) -> str:
     place = ""
     if (index := users_frame([frame.filename for frame in frames])) is not None:
         file, line, _, source = frames[index]
-        place = f" at {file}:{line}" + (f" (`{source}`)" if source else "")
-    cause = str(error).strip().partition("\n")[0][:300].rstrip(".")
+        place = f" at {file}:{line}" + (f" (`{masked_source(source)}`)" if source else "")
+    cause = masked_text(str(error).strip(), limit=300).partition("\n")[0].rstrip(".")
     if not isinstance(error, OperatorError):
         cause = f"{type(error).__name__}: {cause}"
     return printable(f"{place}: {cause}")

@@ -6,6 +6,7 @@ from collections import Counter
 
 from rich.text import Text
 
+from lightning_prof._secrets import masked_text
 from lightning_prof._units import counted, printable
 from lightning_prof.render import wording
 from lightning_prof.render.console.screen import WIDTH, Screen
@@ -38,7 +39,7 @@ def print_line(report: Report, saved_as: str | None = None) -> None:
     """For a run that adds nothing to what has been printed. The line is never broken, so that it can be searched."""
     steps, peak_bytes = report.steps, report.memory.peak_bytes if report.memory else None
     figures = wording.brief_figures(steps.count, steps.samples_per_s, steps.mean_s, peak_bytes)
-    path = saved_as and _from_here(saved_as)
+    path = saved_as and masked_text(_from_here(saved_as))
     parts = wording.present(wording.outcome(report), *figures, *map(wording.brief_finding, report.findings[:1]), path)
     screen = Screen()
     screen.lines.append(Text.assemble(("lightning_prof: ", "bold"), printable(" · ".join(parts))))
@@ -136,7 +137,7 @@ def _files(screen: Screen, report: Report, saved_as: str | None) -> None:
         is_constrained = screen.width < WIDTH or "COLUMNS" in os.environ
         if is_constrained and len(label("Report") + saved_as) > screen.width:
             saved_as = _from_here(saved_as)
-        screen.lines.append(Text.assemble((label("Report"), "bold"), printable(saved_as)))
+        screen.lines.append(Text.assemble((label("Report"), "bold"), printable(masked_text(saved_as))))
     if report.artifacts:
         kinds = Counter(artifact.kind for artifact in report.artifacts)
         files = ", ".join(counted(count, f"{kind} file") for kind, count in kinds.items())
