@@ -2,6 +2,7 @@
 
 import os
 
+from lightning_prof.analysis.liveness import as_it_is_now
 from lightning_prof.analysis.loading import find_report
 from lightning_prof.report import schema
 
@@ -27,4 +28,4 @@ class Report(schema.Report):
     def _repr_html_(self) -> str:
         from lightning_prof.render.html.page import html_fragment  # matplotlib and Jinja2 load only now
 
-        return html_fragment(self)
+        return html_fragment(as_it_is_now(self))

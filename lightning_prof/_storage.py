@@ -21,6 +21,7 @@ class _LocalFiles:
     isfile = staticmethod(os.path.isfile)
     makedirs = staticmethod(os.makedirs)
     open = staticmethod(open)
+    rm_file = staticmethod(os.unlink)
 
     def ls(self, path: str, detail: bool) -> list[str]:
         return os.listdir(path)
@@ -87,3 +88,12 @@ class Folder:
         target = self._path(new_name)
         self._fs.makedirs(posixpath.dirname(target), exist_ok=True)
         self._fs.mv(self._path(name), target, recursive=True)
+
+    def remove(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            self._fs.rm_file(self._path(name))
+
+    def remove_if_empty(self, name: str = "") -> None:
+        if self.is_local:  # an object store has no empty folders
+            with suppress(OSError):
+                os.rmdir(self._path(name))

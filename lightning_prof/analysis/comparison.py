@@ -142,7 +142,7 @@ def compare(
         ]
     comparison.warnings = _differences(before, after)
     _compare_memory(comparison, before, after, fail_memory_above)
-    if any(report.status in ("failed", "running") for report in after):
+    if any(report.status in ("failed", "killed", "running") for report in after):
         comparison.doubt = "A new run failed, or never ended."
     elif len({report.stage for report in (*before, *after)}) > 1:
         comparison.doubt = "The reports are of different stages."

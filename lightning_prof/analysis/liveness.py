@@ -1,24 +1,43 @@
 """Tells a run that is going on from one that was killed, since both leave the status `running`."""
 
 import socket
+import time
 from dataclasses import replace
-from typing import cast
 
-from lightning_prof.report.schema import Report, Status
+from lightning_prof.report.schema import Report
+
+_LONGEST_SILENCE_S = 300.0  # a run saves once a minute, and the rest allows for the machines' clocks
+_CLOCK_STEP_S = 60.0
 
 
 def is_gone(report: Report) -> bool:
-    """Only a process on this machine can be looked for."""
-    if (process := report.process) is None or process.host != socket.gethostname():
+    """Whether the process that saved it is known to be dead. Only one on this machine can be looked for."""
+    if report.process is None or report.process.host != socket.gethostname():
         return False
     import psutil  # a finished report is shown sooner without it
 
     try:
-        return psutil.Process(process.pid).status() == psutil.STATUS_ZOMBIE
+        process = psutil.Process(report.process.pid)
+        has_reused_id = report.saved_at is not None and process.create_time() > report.saved_at + _CLOCK_STEP_S
+        return has_reused_id or process.status() == psutil.STATUS_ZOMBIE
     except (psutil.Error, ValueError, OverflowError) as error:
         return isinstance(error, psutil.NoSuchProcess)
 
 
+def was_killed(report: Report) -> bool:
+    """A run on another machine is judged by how long it has been silent."""
+    if report.status != "running":
+        return False
+    if report.process is not None and report.process.host == socket.gethostname():
+        return is_gone(report)
+    return report.saved_at is not None and time.time() - report.saved_at > _LONGEST_SILENCE_S
+
+
 def as_killed(report: Report) -> Report:
-    """A copy to show, and never to save: a killed process writes no ending, so no file has this status."""
-    return replace(report, status=cast(Status, "killed"))
+    """A copy to show. A killed process writes no ending, so no run saves this status."""
+    return replace(report, status="killed")
+
+
+def as_it_is_now(report: Report) -> Report:
+    """The saved report, or a copy that says that its run has been killed since."""
+    return as_killed(report) if was_killed(report) else report

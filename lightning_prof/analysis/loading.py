@@ -29,7 +29,7 @@ def find_report(path: "str | os.PathLike[str]") -> Found:
             return _load_folder(folder, location)
         if not folder.is_file(""):
             raise InputError(f"{location} does not exist. Give a report.json, or the folder that holds one.")
-        return Found(_read(folder, "", location), os.path.dirname(folder.location), folder.location)
+        return Found(saved_report(folder, "", location), os.path.dirname(folder.location), folder.location)
     except InputError:
         raise
     except (OSError, ValueError, ImportError) as error:  # fsspec raises the last two for an unknown protocol
@@ -42,25 +42,40 @@ def _load_folder(folder: Folder, location: str) -> Found:
             return found
     if folder.is_folder("profile"):
         return _load_folder(Folder(folder.locate("profile")), os.path.join(location, "profile"))
+    if folder.is_folder("previous"):
+        raise InputError(
+            f"{location} holds no report.json: its latest run has not begun to train, or was killed before it did. "
+            f"The earlier runs are under {os.path.join(location, 'previous')}."
+        )
     raise InputError(f"{location} holds no report.json. Give the folder that the run printed, or the file itself.")
 
 
 def report_of_stage(folder: Folder, stage: str, location: str, parse: Parser = parse_report) -> Found | None:
     """`location` is what messages call the folder."""
-    if folder.is_file(name := f"{report_stem(stage)}.json"):
-        return Found(_read(folder, name, os.path.join(location, name), parse), location, folder.locate(name))
+    name, whole = f"{report_stem(stage)}.json", None
+    if folder.is_file(name):
+        whole = Found(saved_report(folder, name, os.path.join(location, name), parse), location, folder.locate(name))
+        is_final = whole.report.all_ranks is not None and whole.report.status == "finished"
+        if is_final or whole.report.system.world_size == 1:
+            return whole
+    # The ranks' own files can be newer, since no rank waits for the others to save.
     sources = saved_ranks(folder, stage, location)
-    return Found(merge_ranks(list(sources.values())), location, folder.location) if sources else None
+    ranks_in_whole = whole.report.all_ranks.count if whole and whole.report.all_ranks else 1
+    if len(sources) < ranks_in_whole:
+        return whole
+    return Found(merge_ranks(list(sources.values())), location, folder.location)
 
 
 def saved_ranks(folder: Folder, stage: str, location: str) -> dict[int, Source]:
     """In the order of the ranks."""
     matches = (re.fullmatch(rf"{report_stem(stage)}-rank(\d+)\.json", name) for name in folder.names())
     names = {int(match[1]): match[0] for match in matches if match}
-    return {rank: partial(_read, folder, names[rank], os.path.join(location, names[rank])) for rank in sorted(names)}
+    return {
+        rank: partial(saved_report, folder, names[rank], os.path.join(location, names[rank])) for rank in sorted(names)
+    }
 
 
-def _read(folder: Folder, name: str, shown: str, parse: Parser = parse_report) -> Report:
+def saved_report(folder: Folder, name: str, shown: str, parse: Parser = parse_report) -> Report:
     content = folder.read(name, MAX_REPORT_BYTES + 1)
     if len(content) > MAX_REPORT_BYTES:
         raise InputError(f"{shown} is over {MAX_REPORT_BYTES // 2**20} MiB, which no report is. Give a report.json.")

@@ -10,7 +10,7 @@ from typing import Any
 from lightning_prof._errors import InputError
 from lightning_prof._phases import STAGE_PHASE
 from lightning_prof._storage import Folder
-from lightning_prof.analysis.liveness import is_gone
+from lightning_prof.analysis.liveness import was_killed
 from lightning_prof.analysis.loading import report_of_stage
 from lightning_prof.analysis.restarts import RestartedJob, restarted_jobs
 from lightning_prof.report.findings import Finding
@@ -99,7 +99,7 @@ def _listed(report: Report, path: str, was_continued: bool) -> ListedRun:
         path,
         report.started_at,
         report.stage,
-        "killed" if report.status == "running" and (was_continued or is_gone(report)) else report.status,
+        "killed" if was_killed(report) or (report.status == "running" and was_continued) else report.status,
         report.steps.count,
         report.wall_s,
         report.steps.mean_s,

@@ -12,7 +12,7 @@ from lightning_prof._switches import switch
 from lightning_prof.engine.head_start import HeadStart
 from lightning_prof.engine.options import Kind, Options
 from lightning_prof.engine.plan import without_second_set
-from lightning_prof.loops.trainer.driver import TrainerDriver, head_start_for, only_tunes
+from lightning_prof.loops.trainer.driver import TrainerDriver, fail_before_setup, head_start_for, only_tunes
 from lightning_prof.loops.trainer.handoff import Handoff
 from lightning_prof.loops.trainer.namespaces import Callback
 
@@ -92,6 +92,8 @@ class ProfilerCallback(Options, Callback):
     on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _on_evaluation_batch_end
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if self._head_start is not None:  # the call has begun, and `setup` has not been reached
+            fail_before_setup(trainer, self._led_by_this(trainer), self._head_start, exception)
         self._drop_head_start()
         if driver := self._driver and self._driver():
             driver.fail(exception)

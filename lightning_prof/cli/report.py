@@ -17,11 +17,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from lightning_prof.analysis.liveness import as_killed, is_gone
+    from lightning_prof.analysis.liveness import as_it_is_now
     from lightning_prof.analysis.loading import find_report
 
     report, folder, source = find_report(arguments.path)
-    shown = as_killed(report) if report.status == "running" and is_gone(report) else report
+    shown = as_it_is_now(report)
     if arguments.html is not None:
         from lightning_prof.render.html.page import html_page
 
@@ -41,7 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
             raise InputError(f"--speedscope {file} would replace a report. Give a name such as run.speedscope.json.")
         _write("--speedscope", file, speedscope_json(report))
     if arguments.json:
-        print(json.dumps(report.to_dict(), indent=2))
+        print(json.dumps(shown.to_dict(), indent=2))
     else:
         from lightning_prof.render.console.report import print_report
 

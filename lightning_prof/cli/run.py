@@ -62,10 +62,10 @@ def _run_script(given: Script, file: str, marks: dict[str, str], began: float) -
     """In this process, so that signals, the exit status and DDP's relaunch all work as under `python SCRIPT`."""
     if is_on := switch("LIGHTNING_PROF") is not False:
         os.environ["LIGHTNING_PROF"] = "1"
-    code = compile_script(file, marks if is_on else {})
     watched, has_failed = None, True
     try:
-        with script.profiled(began) if is_on else nullcontext() as watched:
+        with script.profiled(began, file) if is_on else nullcontext() as watched:
+            code = compile_script(file, marks if is_on else {})
             exec(code, given.new_main(file))
         has_failed = False
     except SystemExit as ending:

@@ -8,7 +8,7 @@ from dataclasses import asdict
 
 from lightning_prof._errors import InputError, did_you_mean
 from lightning_prof._printing import say
-from lightning_prof._secrets import masked_text
+from lightning_prof._secrets import masked, masked_text
 from lightning_prof._units import printable
 from lightning_prof.cli.scripts import Script, add_allow_writes, add_script_arguments
 from lightning_prof.sandbox.host import open_host
@@ -51,18 +51,19 @@ def run(arguments: argparse.Namespace) -> int:
             status = _INTERRUPTED
         except (TrialError, OutOfTimeError) as error:
             # A progress bar redraws its line after a carriage return, and only the last drawing is of use.
-            lines = [line.rstrip().rpartition("\r")[2] for line in launcher.output.rstrip().split("\n")]
-            say("\n".join(printable(masked_text(line)) for line in lines[-_OUTPUT_LINES:]), sys.stderr)
+            lines = [line.rstrip().rpartition("\r")[2] for line in masked_text(launcher.output).rstrip().split("\n")]
+            say("\n".join(printable(line) for line in lines[-_OUTPUT_LINES:]), sys.stderr)
             if isinstance(error, TrialError):
                 raise InputError(f"{script.name} cannot be tuned as it is. {error.reason}") from None
             raise InputError(
                 f"{script.name} did not finish one short run in {arguments.budget:g} s. Raise --budget or, if it "
                 "hangs, see where with `lightning-prof run`."
             ) from None
+    result = masked(search.result())
     if arguments.json:
-        print(json.dumps(asdict(search.result()), indent=2))
+        print(json.dumps(asdict(result), indent=2))
     else:
-        print_tuning(search.result(), script.name)
+        print_tuning(result, script.name)
     return status
 
 

@@ -12,6 +12,7 @@ PRUNED = "TrialPruned"  # Optuna ends a poor trial with this exception, and that
 
 class History:
     def __init__(self) -> None:
+        self.reports = 0  # how many of its runs have ended with a report
         self._printed: set[Hashable] = set()
         self._open_runs: weakref.WeakSet[object] = weakref.WeakSet()
         self._last_fit_ended: float | None = None

@@ -1,7 +1,7 @@
 """All that the engine may ask of a training loop. Each adapter in `loops/` answers these questions."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -11,15 +11,9 @@ from lightning_prof.collectors.captures.window import Updates
 from lightning_prof.collectors.extra_pass import Replay
 from lightning_prof.collectors.progress.goodput import Origin
 from lightning_prof.collectors.progress.time_left import Length
+from lightning_prof.engine.job import Ranks
 from lightning_prof.report.schema import Stage
 from lightning_prof.report.system import Settings, System
-
-
-class Ranks(NamedTuple):
-    rank: int = 0
-    local_rank: int = 0
-    world_size: int = 1
-    local_world_size: int = 1
 
 
 class Logger(Protocol):

@@ -4,13 +4,12 @@ They travel through the process group's key-value store. Unlike a collective, th
 time limit of our own, so a rank that has died costs a wait and not a hang. No shared disk is needed.
 """
 
+import sys
 import time
 import zlib
 from dataclasses import replace
 from functools import partial
 from typing import Any
-
-import torch.distributed as distributed
 
 from lightning_prof.analysis.ranks.merge import Parser, Source, at_hand
 from lightning_prof.report.schema import Report, to_json
@@ -28,7 +27,8 @@ class ReportExchange:
         self._run = 0
 
     def join(self, rank: int) -> None:
-        if self._store is None and distributed.is_available() and distributed.is_initialized():
+        distributed = sys.modules.get("torch.distributed")
+        if self._store is None and distributed and distributed.is_available() and distributed.is_initialized():
             self._store = distributed.distributed_c10d._get_default_store()
             self._run = self._store.add(f"lightning_prof/runs/{rank}", 1)
 

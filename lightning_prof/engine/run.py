@@ -9,8 +9,7 @@ from datetime import datetime, timezone
 from functools import partial
 from typing import NamedTuple
 
-from lightning_prof._errors import is_consequence, is_out_of_memory, message_of
-from lightning_prof._secrets import masked, masked_text
+from lightning_prof._secrets import masked
 from lightning_prof.analysis.findings import find
 from lightning_prof.analysis.ranks.merge import summarize_rank
 from lightning_prof.collectors.base import NEVER
@@ -24,6 +23,7 @@ from lightning_prof.engine.assembly import Assembly
 from lightning_prof.engine.autosave import Autosave
 from lightning_prof.engine.background import BackgroundThread
 from lightning_prof.engine.dispatcher import Dispatcher
+from lightning_prof.engine.endings import failure_of, status_after
 from lightning_prof.engine.hang_notice import HangNotice
 from lightning_prof.engine.head_start import HeadStart
 from lightning_prof.engine.loop import Loop
@@ -45,6 +45,7 @@ from lightning_prof.sampling.places import source_of
 clock: Callable[[], float] = time.perf_counter  # tests put a clock of their own here
 
 _STEPS_COMPARED = 200  # the latest, between ranks
+_LONG_RUN_S = 60.0
 
 
 class Position(NamedTuple):
@@ -66,7 +67,7 @@ class Run:
         self._plan = plan = Plan(requested, guard)
         self._device = device = open_device(loop.device)
         self._startup_s: float | None = None
-        self._finished = self.is_discarded = False
+        self._finished = self.is_discarded = self.has_claimed = False
         self._times_when_published: Report | None = None
 
         dispatcher = Dispatcher(guard)
@@ -110,6 +111,7 @@ class Run:
 
     def claim_folder(self) -> None:
         """From here on the run leaves a report. Every rank makes this call."""
+        self.has_claimed = True
         self.output.claim(self._loop.barrier)
 
     def start(self) -> None:
@@ -121,6 +123,12 @@ class Run:
     @property
     def has_started(self) -> bool:
         return self._startup_s is not None
+
+    @property
+    def is_substantial(self) -> bool:
+        """Whether it is worth a report even if it was not the script's training: it is long, or W&B has had it."""
+        is_long = self.has_started and clock() - self.timeline.recorder.started >= _LONG_RUN_S
+        return is_long or self._times_when_published is not None
 
     def position(self) -> Position:
         """Where the run is now."""
@@ -138,27 +146,26 @@ class Run:
         failure = None if error is None else self._failure(error, at or self.position())
         if failure and self._device.is_cuda and self.has_started:
             self.output.claim(None)  # ending a capture waits for the device, which may hang
-            self._save(status or _status_after(error), failure)
-        self.stop(error)
-        if error is not None:
-            self.output.claim(None)
-        if self.output.is_claimed:
-            together = error is None and status is None
-            self.guard.call("making the report", self._deliver, status or _status_after(error), failure, together)
+            self._save(status or status_after(error), failure)
+        try:
+            self.stop(error)
+            if error is not None:
+                self.output.claim(None)
+            elif not self.has_claimed and not self.is_substantial:
+                self.output.withdraw()
+            if self.output.is_claimed:
+                history.of_this_process.reports += 1
+                together = error is None and status is None
+                self.guard.call("making the report", self._deliver, status or status_after(error), failure, together)
+        finally:
+            self.output.close()
         return True
 
     def _failure(self, error: BaseException, at: Position) -> Failure:
-        return Failure(
-            type=type(error).__name__,
-            message=masked_text(message_of(error), limit=1000),
-            step=at.step,
-            logger_step=at.logger_step,
-            phase=self.timeline.recorder.phase_of(error) or at.phase,
-            out_of_memory=is_out_of_memory(error),
-            rank=self._loop.ranks.rank,
-            raised_at=time.time(),
-            is_consequence=is_consequence(error),
-        )
+        failure = failure_of(error, self._loop.ranks.rank)
+        failure.step, failure.logger_step = at.step, at.logger_step
+        failure.phase = self.timeline.recorder.phase_of(error) or at.phase
+        return failure
 
     def stop(self, error: BaseException | None) -> None:
         """Stop recording, and release all that the collectors hold."""
@@ -178,6 +185,7 @@ class Run:
         """Stop with no report and no warning, because what was recorded was not the training."""
         self.is_discarded = self.guard.is_silent = True
         self.stop(None)
+        self.output.withdraw()
 
     def _deliver(self, status: Status, failure: Failure | None, together: bool) -> None:
         self.report = self.output.save_final(self.snapshot(status, failure), together)
@@ -186,7 +194,7 @@ class Run:
 
     def publish_early(self) -> None:
         """Publish what there is so far, because the script is about to finish its W&B run."""
-        if self.output.is_claimed and not self._finished:
+        if self.has_claimed and not self._finished:
             self._times_when_published = self._times()
             with self.timeline.own_work():
                 self._notify("publish", self.output.save_final(self.snapshot("finished"), together=False))
@@ -201,7 +209,7 @@ class Run:
     def save_running(self) -> None:
         """Make the folder describe this run, in place of an earlier one."""
         if not self._finished:
-            self.claim_folder()
+            self.output.claim(self._loop.barrier)
             self._save("running")
 
     def _save(self, status: Status, failure: Failure | None = None) -> None:
@@ -235,10 +243,3 @@ class Run:
         places = filter(None, (finding.place for finding in report.findings))
         report.sources = {f"{place.file}:{place.line}": text for place in places if (text := source_of(place))}
         return masked(report)
-
-
-def _status_after(error: BaseException | None) -> Status:
-    if error is None:
-        return "finished"
-    was_stopped = isinstance(error, KeyboardInterrupt | SystemExit)  # SIGTERM is a SystemExit
-    return "interrupted" if was_stopped or type(error).__name__ == history.PRUNED else "failed"

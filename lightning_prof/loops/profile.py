@@ -55,7 +55,7 @@ class Profile:
             requested = without_second_set([*self._requested, *script.take_over()])
             with HeadStart(engine.clock(), requested).stopped_on_error() as head_start:
                 self._driver = PlainDriver(self._make_loop(), requested, head_start, is_script=False)
-            self._driver.run.save_running()
+            self._driver.begin_report()
         self._is_open = True
         return self
 

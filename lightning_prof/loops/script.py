@@ -20,10 +20,14 @@ from lightning_prof._switches import switch
 from lightning_prof.engine.plan import without_second_set
 from lightning_prof.loops.command_options import CommandOptions
 from lightning_prof.loops.named_marks import NamedMarks
+from lightning_prof.loops.start_up import StartUp
+
+_FOLDER_JOB = "keeping the report's folder up to date"
 
 
 class Script:
-    def __init__(self, began: float | None = None) -> None:
+    def __init__(self, began: float | None = None, file: str | None = None) -> None:
+        """`file` is the script's, in the process that a command has started it in."""
         self.was_profiled = False
         self.process = os.getpid()
         self._options = CommandOptions.from_environment()
@@ -32,10 +36,14 @@ class Script:
         self._patches = Patches()
         self._watcher: Any = None
         self._wants_watcher = True
+        self._start_up = None if file is None else StartUp(file, self._options.dirpath)
+        self._guard = Guard()
 
     def watch(self) -> None:
+        if self._start_up is not None:
+            self._guard.call(_FOLDER_JOB, self._start_up.set_earlier_run_aside)
         self._marks.apply()
-        wrapt.register_post_import_hook(partial(Guard().call, "watching the script", self._torch_imported), "torch")
+        wrapt.register_post_import_hook(partial(self._guard.call, "watching the script", self._torch_imported), "torch")
 
     def _torch_imported(self, torch: Any) -> None:
         if not self._wants_watcher:
@@ -59,11 +67,16 @@ class Script:
         self._marks.apply()
         self.was_profiled = True
         self._stop_watching(None, keep=False)
+        if self._start_up is not None and self.process == os.getpid():  # the new run may have another folder or stage
+            self._guard.call(_FOLDER_JOB, self._start_up.bring_earlier_run_back)
 
     def finish(self, error: BaseException | None) -> None:
         if self.process == os.getpid():
             self._stop_watching(error, keep=True)
             self._marks.undo()
+            start_up, self._start_up = self._start_up, None
+            if start_up is not None:
+                self._guard.call(_FOLDER_JOB, start_up.end, error)
 
     def _stop_watching(self, error: BaseException | None, keep: bool) -> None:
         watcher, self._watcher, self._wants_watcher = self._watcher, None, False
@@ -76,10 +89,10 @@ _current: Script | None = None
 
 
 @contextmanager
-def profiled(began: float | None = None) -> Iterator[Script]:
+def profiled(began: float | None = None, file: str | None = None) -> Iterator[Script]:
     """Profile what this process runs inside the block."""
     global _current
-    script = _current = Script(began)
+    script = _current = Script(began, file)
     script.watch()
     try:
         yield script

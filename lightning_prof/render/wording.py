@@ -66,6 +66,8 @@ def troubles(report: Report) -> dict[str, str]:
                 f"No ending was saved by {rank_names(silent)}. A process that is killed, as for lack of memory, leaves "
                 "none, and the others then lose their connection to it."
             )
+    if report.status == "killed":
+        found["Killed"] = "The run left no ending, as when memory or a job's time runs out. This is what it last saved."
     if (pause := explain_pause(report)) is not None and not any(one.kind == "hang" for one in report.findings):
         found["Paused"] = pause.finding.evidence
     return found

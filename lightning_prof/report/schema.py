@@ -20,7 +20,7 @@ from lightning_prof.report.times import Block, CpuUse, Iterations, Phase, Recomp
 SCHEMA = 1
 MAX_ARTIFACTS = 1000
 Stage = Literal["fit", "validate", "test", "predict"]
-Status = Literal["running", "finished", "interrupted", "failed"]
+Status = Literal["running", "finished", "interrupted", "failed", "killed"]
 
 
 @dataclass(repr=False)
@@ -30,7 +30,7 @@ class Report:
     schema: int = SCHEMA
     """The version of the format, which is 1. Later releases may add keys."""
     status: Status = "finished"
-    """How the run ended, or that it is still running."""
+    """How the run ended, or that it is still running. A killed run saves no ending: only the commands call it so."""
     stage: Stage = "fit"
     """The Trainer call that was profiled."""
     rank: int = 0

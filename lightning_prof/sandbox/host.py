@@ -13,6 +13,7 @@ from pathlib import Path
 
 from lightning_prof._errors import InputError
 from lightning_prof._printing import say
+from lightning_prof._secrets import masked_text
 from lightning_prof._units import printable
 from lightning_prof.sandbox import places
 from lightning_prof.sandbox.files import remove_tree
@@ -65,7 +66,7 @@ class Host:
             del self._protections[0]
             if outcome is not None and self.protection is Protection.NONE:
                 notice = f"The write to {outcome.refused} was refused, so the script starts again with no protection."
-                say(f"lightning-prof: {printable(notice)}", sys.stderr)
+                say(f"lightning-prof: {printable(masked_text(notice))}", sys.stderr)
         if outcome is None:
             raise InputError(
                 f"the script was not run, because this system cannot protect your files from it. {' '.join(reasons)} "

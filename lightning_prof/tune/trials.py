@@ -18,7 +18,7 @@ _FRESH_TRIALS = 3
 
 class TrialError(Exception):
     def __init__(self, failure: TrialFailure) -> None:
-        self.outcome, self.reason = failure.outcome, masked_text(failure.reason)[:500]
+        self.outcome, self.reason = failure.outcome, masked_text(failure.reason, limit=1000)
 
 
 class OutOfTimeError(Exception):

@@ -8,7 +8,7 @@ import pytest
 
 from lightning_prof import Report
 from lightning_prof._errors import Guard
-from lightning_prof.engine.loop import Ranks
+from lightning_prof.engine.job import Ranks
 from lightning_prof.engine.output import Output
 from lightning_prof.report.schema import to_json
 from lightning_prof.report.times import Steps
@@ -33,6 +33,7 @@ def test_another_ranks_report_stays_only_if_it_is_of_this_run(content, is_old, s
     output = Output("profile", "fit", Ranks(0, 0, 2, 2), guard := Guard())
     output.claim(lambda: False)
     output.release()
+    output.close()
     assert (file.exists(), Path("profile/previous/1", file.name).exists(), guard.warnings) == (stays, not stays, {})
 
 
@@ -42,6 +43,7 @@ def run_ranks(order, steps):
         output.claim(lambda: False)
         output.save(Report(status="running", rank=rank, steps=Steps(count=steps)))
         output.release()
+        output.close()
         assert guard.warnings == {}
 
 
@@ -60,6 +62,7 @@ def test_each_run_stays_whole_whichever_rank_starts_first(order):
         run_ranks(order, steps)
         end_processes()
     folders = ("profile/previous/1", "profile/previous/2", "profile")
-    assert [steps_in(folder) for folder in folders] == [
-        {f"report-rank{rank}.json": steps for rank in order} for steps in (1, 2, 3)
-    ]
+    names = [f"report-rank{rank}.json" for rank in order]
+    if 0 in order:
+        names.append("report.json")
+    assert [steps_in(folder) for folder in folders] == [dict.fromkeys(names, steps) for steps in (1, 2, 3)]

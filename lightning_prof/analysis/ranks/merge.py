@@ -25,7 +25,7 @@ from lightning_prof.report.times import Phase, Steps
 Parser = Callable[[bytes, str], Report]
 Source = Callable[[Parser], Report]  # reads one rank's report, with the given parser if it has to parse
 
-_WORST_FIRST: tuple[Status, ...] = ("failed", "interrupted", "running", "finished")
+_WORST_FIRST: tuple[Status, ...] = ("failed", "killed", "interrupted", "running", "finished")
 _LINES_OF_A_RANK = 10
 _PHASES_OVER_ALL_RANKS = 5000  # keeps a merged report under 2 MB
 _LARGEST_WORLD = 2**20

@@ -65,6 +65,11 @@ class PlainDriver:
         if is_script:  # it has no `iterations`, and its first rollout belongs to its first epoch
             self._tracker.epochs.pass_begins(None)
 
+    def begin_report(self) -> None:
+        """From here on the run leaves a report, however it ends."""
+        self.run.claim_folder()
+        self.run.save_running()
+
     # The end of the run
 
     def finish(self, error: BaseException | None) -> None:
@@ -85,8 +90,8 @@ class PlainDriver:
         run.show()
 
     def discard(self) -> None:
-        """End the run with no report, unless it has saved one already."""
-        if self.run.output.saved_as is not None:
+        """End the run with no report, unless it is worth one."""
+        if self.run.is_substantial:
             self.finish(None)
             return
         self._undo.close()
@@ -175,11 +180,12 @@ class PlainDriver:
         self._backwards.append(not self._backwards and not self._fetching and self._tracker.backward_begins())
         if is_first and self._backwards[-1]:
             with self.run.timeline.own_work():
-                self.run.claim_folder()
                 # A list would hold this very frame, and that cycle would keep the step's tensors alive.
                 frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
                 loss = tree_leaves(arguments[0])[0]
                 self.run.guard.call("reading the precision", self._loop.note_first_backward, loss, frames)
+                if not self.run.has_claimed:
+                    self.begin_report()
 
     def _backward_ended(self, arguments: tuple[Any, ...], result: None, error: BaseException | None) -> None:
         if self._backwards.pop():
@@ -192,8 +198,9 @@ class PlainDriver:
         if self._updates[-1]:
             self._updates_by_hand = False
             self._tracker.update_begins(has_closure=any(map(callable, arguments[2:])))
-            if self._tracker.has_trained:
-                self.run.claim_folder()
+            if self._tracker.has_trained and not self.run.has_claimed:
+                with self.run.timeline.own_work():
+                    self.begin_report()
 
     def _update_ended(self, arguments: tuple[Any, ...], result: Any, error: BaseException | None) -> None:
         if self._updates and self._updates.pop():

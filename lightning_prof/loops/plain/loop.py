@@ -1,13 +1,11 @@
 """Answers the engine's questions for a loop that has no Trainer."""
 
-import os
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import FrameType, MappingProxyType, ModuleType
 from typing import Any
 
-import torch.distributed as distributed
 from torch import Tensor, nn
 
 from lightning_prof._errors import Guard
@@ -16,7 +14,7 @@ from lightning_prof.collectors.extra_pass import Replay
 from lightning_prof.collectors.optimizers import parameters_of
 from lightning_prof.collectors.progress.goodput import Origin
 from lightning_prof.collectors.progress.time_left import Length
-from lightning_prof.engine.loop import Ranks
+from lightning_prof.engine.job import ranks_of_this_process
 from lightning_prof.engine.wandb_rows import WandbRows, with_wandb_rows
 from lightning_prof.hardware.device import device_in_use
 from lightning_prof.loops.plain.libraries import live_fabrics, transformers_intervals
@@ -31,17 +29,6 @@ from lightning_prof.loops.plain.replay import PlainReplay
 from lightning_prof.loops.plain.steps import StepTracker
 from lightning_prof.report.schema import Stage
 from lightning_prof.report.system import Settings, System
-
-
-def _ranks() -> Ranks:
-    """From the process group or, before there is one, from what torchrun sets."""
-    rank, world_size = (os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE"))
-    if distributed.is_available() and distributed.is_initialized():
-        rank, world_size = str(distributed.get_rank()), str(distributed.get_world_size())
-    if not (rank.isdecimal() and world_size.isdecimal()):
-        return Ranks()
-    on_this_node = (os.environ.get(name, "") for name in ("LOCAL_WORLD_SIZE", "SLURM_NTASKS_PER_NODE"))
-    return Ranks(int(rank), int(rank), int(world_size), int(next(filter(str.isdecimal, on_this_node), world_size)))
 
 
 class PlainLoop:
@@ -62,7 +49,7 @@ class PlainLoop:
         """With no `models` they are found from the optimizers, and with no `loggers` a Fabric's are used."""
         self.is_built = bool(models)
         self.log_every_n_steps = log_every_n_steps
-        self.ranks = _ranks()
+        self.ranks = ranks_of_this_process()
         self.replay: Replay = PlainReplay(self._models_as_called, lambda: not self.tracker.is_outside_steps())
         self._optimizers = weakref.WeakValueDictionary({id(optimizer): optimizer for optimizer in optimizers})
         self._models = list(map(weakref.ref, models or find_trained_modules(self.optimizers())))

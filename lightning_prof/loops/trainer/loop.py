@@ -13,7 +13,7 @@ from lightning_prof._origins import home_of, is_a
 from lightning_prof.collectors.extra_pass import Replay
 from lightning_prof.collectors.progress.goodput import Origin
 from lightning_prof.collectors.progress.time_left import Length
-from lightning_prof.engine.loop import Ranks
+from lightning_prof.engine.job import Ranks
 from lightning_prof.engine.options import Options
 from lightning_prof.engine.wandb_rows import with_wandb_rows
 from lightning_prof.loops.trainer.hooks import overrides
@@ -109,11 +109,15 @@ class TrainerLoop:
         return int(self._loop.epoch_loop._batches_that_stepped) if self.stage == "fit" else None
 
     def folder(self, dirpath: str | None, guard: Guard) -> str:
+        """Rank 0's choice, since only its logger knows the run's version."""
+        return str(self._trainer.strategy.broadcast(self.own_folder(dirpath, guard)))
+
+    def own_folder(self, dirpath: str | None, guard: Guard) -> str:
         """By default `profile`, beside ModelCheckpoint's default `checkpoints`."""
         choices = [dirpath or os.path.join(self._trainer.default_root_dir, "profile")]
         if dirpath is None and self.ranks.rank == 0 and self._trainer.loggers:
             guard.call("finding the logger's folder", lambda: choices.append(self._folder_of(self._trainer.loggers[0])))
-        return str(self._trainer.strategy.broadcast(choices[-1]))  # only rank 0's logger knows the run's version
+        return choices[-1]
 
     def _folder_of(self, logger: Any) -> str:
         root = self._trainer.default_root_dir if logger.save_dir is None else logger.save_dir

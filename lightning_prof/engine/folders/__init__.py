@@ -1,0 +1,1 @@
+"""Which job and which run a report folder belongs to."""
