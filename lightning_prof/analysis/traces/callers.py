@@ -17,12 +17,12 @@ class Callers:
         self.places = {index: place for index, name in enumerate(events.names) if (place := names.users_place(name))}
         frames = np.flatnonzero(trains & (events.kind == Kind.FRAME) & np.isin(events.name, list(self.places)))
         ranges = np.flatnonzero(trains & (events.kind == Kind.RANGE))
-        marks = [
-            index
-            for index in np.unique(events.name[ranges]).tolist()
-            if not ((name := events.names[index]) in trace.phases.paths or names.STEP.search(name))
-            and not names.foreign_phase(name)
-        ]
+        paths = set(trace.phases.paths)
+        marks = []
+        for index in np.unique(events.name[ranges]).tolist():
+            name = events.names[index]
+            if not (name in paths or names.STEP.search(name) or names.foreign_phase(name)):
+                marks.append(index)
         self._frames, self._marks = trace.nest(frames), trace.nest(ranges[np.isin(events.name[ranges], marks)])
         self.edges = np.r_[self._frames.edges[1:], self._marks.edges[1:]]
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from lightning_prof.analysis.traces import limits
 from lightning_prof.analysis.traces.names import LAYER, STEP, foreign_phase
 from lightning_prof.analysis.traces.spans import NONE, Array
 
@@ -39,6 +40,10 @@ _CATEGORIES = {
 _ROW = struct.Struct("=biiqqqq")
 _COLUMNS = np.dtype("i1,i4,i4,i8,i8,i8,i8")
 _LONGEST_NAME = 160
+_MOST_DIGITS = 18  # so many always fit in 64 bits
+_LATEST = Decimal(limits.MAX_MICROSECONDS)
+_EARLIEST = -_LATEST
+_LATEST_END = 1000 * limits.MAX_MICROSECONDS
 
 
 @dataclass
@@ -87,35 +92,88 @@ def _kind(category: str, name: str) -> Kind | None:
     return Kind.LAYER if kind is Kind.RANGE and name.startswith(LAYER) else kind
 
 
+def _nanoseconds(microseconds: Any) -> int:
+    """The range is checked first, since making an int of 1e999999 takes minutes."""
+    if microseconds is not None:  # the reader puts null in place of NaN and infinity
+        time = Decimal(microseconds)
+        if _EARLIEST <= time <= _LATEST:
+            return int(time * 1000)
+    raise limits.LimitError(
+        f"has an event whose ts or dur is NaN, infinite, or past the limit of {limits.MAX_MICROSECONDS:.0e} "
+        f"microseconds. {limits.EXPORT_AGAIN}"
+    )
+
+
+def _identifier(value: Any) -> int:
+    if type(value) is int:
+        return value
+    number = Decimal(value)
+    if number.adjusted() > _MOST_DIGITS:
+        raise OverflowError
+    return int(number)
+
+
+def _check_variety(names: int, lanes: int, characters: int) -> None:
+    """Each different name, thread and stream is kept, and looked at on its own."""
+    if names > limits.MAX_NAMES:
+        raise limits.LimitError(
+            f"has more than {limits.MAX_NAMES:,} different names, which is the limit. Trace fewer steps."
+        )
+    if lanes > limits.MAX_LANES:
+        raise limits.LimitError(
+            f"has more than {limits.MAX_LANES:,} threads and streams, which is the limit. Trace fewer steps."
+        )
+    if characters > limits.MAX_NAME_CHARACTERS:
+        raise limits.LimitError(
+            f"has more than {limits.MAX_NAME_CHARACTERS:,} characters in its different names, which is the limit. "
+            "Trace fewer steps."
+        )
+
+
 def pack(records: Iterable[dict[str, Any]]) -> Events:
     """Keep the records that have a duration and a known category, one at a time."""
     rows = bytearray()
     names: dict[str, int] = {}
-    kinds: dict[tuple[str, str], Kind | None] = {}
+    kinds: dict[tuple[str, str], Kind] = {}
     lanes: dict[tuple[object, object], int] = {}
     copied_bytes: dict[int, int] = {}
+    characters = 0
     for record in records:
-        if record.get("ph") != "X":
+        if record["ph"] != "X":
             continue
         name = record.get("name", "").partition(" at 0x")[0]  # an address would make each call's name unique
-        if (key := (record.get("cat", ""), name)) not in kinds:
-            kinds[key] = _kind(*key)
-        if (kind := kinds[key]) is None:
-            continue
+        name = name[: limits.MAX_NAME_LENGTH]
+        category = record.get("cat", "")
+        kind = kinds.get((category, name))
+        if kind is None:
+            kind = _kind(category, name)
+            if kind is None:
+                continue
+            kinds[category, name] = kind
+            characters += len(name)
+            _check_variety(len(kinds), len(lanes), characters)
+        place = (record.get("pid"), record.get("tid"))
+        if place not in lanes:
+            lanes[place] = len(lanes)
+            characters += len(str(place))
+            _check_variety(len(kinds), len(lanes), characters)
         args = record.get("args") or {}
-        if "Memcpy" in name and (copied := str(args.get("bytes", args.get("size")))).isdecimal():
-            copied_bytes[len(rows) // _ROW.size] = int(copied)
-        start = int(Decimal(record["ts"]) * 1000)
+        if "Memcpy" in name:
+            copied = str(args.get("bytes", args.get("size")))
+            if copied.isdecimal() and len(copied) <= _MOST_DIGITS:
+                copied_bytes[len(rows) // _ROW.size] = int(copied)
+        start = _nanoseconds(record["ts"])
+        end = start + max(_nanoseconds(record.get("dur", 0)), 0)
         rows += _ROW.pack(
             kind,
             names.setdefault(name, len(names)),
-            lanes.setdefault((record.get("pid"), record.get("tid")), len(lanes)),
+            lanes[place],
             start,
-            start + max(int(Decimal(record.get("dur", 0)) * 1000), 0),
-            int(args.get("Sequence number" if kind is Kind.OPERATOR else "correlation", NONE)),
-            int(args.get("External id") or args.get("external id") or NONE),
+            min(end, _LATEST_END),
+            _identifier(args.get("Sequence number" if kind is Kind.OPERATOR else "correlation", NONE)),
+            _identifier(args.get("External id") or args.get("external id") or NONE),
         )
     table = np.frombuffer(rows, _COLUMNS)
     kind_of, name_of, lane, starts, ends, link, external = (table[column] for column in _COLUMNS.names or ())
-    places = [(str(process), str(thread)) for process, thread in lanes]
+    places = [(short(str(process)), short(str(thread))) for process, thread in lanes]
     return Events(kind_of, name_of, lane, starts, ends, link, external, list(names), places, copied_bytes)

@@ -36,7 +36,7 @@ def _mostly(gap: Gap) -> str:
 def _gpu_idle(gpu: Gpu) -> Iterator[Finding]:
     """The idle time that no sync explains has one of five causes. The largest is named."""
     fetches = [gap for gap in gpu.gaps if leaf_of(gap.phase) == "data"]
-    others = [gap for gap in gpu.gaps if gap not in fetches]
+    others = [gap for gap in gpu.gaps if leaf_of(gap.phase) != "data"]
     causes = {
         "data": [(gap.launching_s + gap.host_work_s, gap) for gap in fetches],
         "launches": [(gap.launching_s, gap) for gap in others],

@@ -45,7 +45,9 @@ def gaps_by_phase(trace: Trace, callers: Callers, idle: Spans, starved: Spans, u
 
     operators = np.full(len(phases), NONE)
     for nesting in nestings:  # the autograd threads come last, since the main one only waits for them
-        operators = np.where((running := nesting.at(pieces.start)) != NONE, running, operators)
+        active = slice(*np.searchsorted(pieces.start, [nesting.edges[1], nesting.edges.max()]))
+        running = nesting.at(pieces.start[active])
+        operators[active] = np.where(running != NONE, running, operators[active])
     doing = take(trace.events.name, trace.as_called(operators))
     for fallback in (functions, callers.mark_at(pieces.start)):
         doing = np.where(doing == NONE, fallback, doing)
@@ -58,10 +60,13 @@ def gaps_by_phase(trace: Trace, callers: Callers, idle: Spans, starved: Spans, u
     queued = seconds(Spans(starved.end, idle.end), phases)
     is_in_call = (in_call != NONE).astype(int)
     short_waits, long_waits = (seconds(unexplained[which], phases, is_in_call) for which in (~is_long, is_long))
-    in_functions = seconds(unexplained, phases, functions)
+    in_functions: dict[int, dict[int, float]] = defaultdict(dict)
+    for (phase, name), time in seconds(unexplained, phases, functions).items():
+        if name != NONE and time:
+            in_functions[phase][name] = time
     gaps = []
     for phase, times in activities.items():
-        own = {name: time for (where, name), time in in_functions.items() if where == phase and name != NONE and time}
+        own = in_functions[phase]
         gaps.append(
             Gap(
                 phase=trace.phases.paths[phase],

@@ -31,8 +31,8 @@ def gpu_summary(trace: Trace) -> Gpu | None:
     starved, callers = starved_part(trace, idle), Callers(trace)
     waits, unexplained = find_waits(trace, starved)
     devices = defaultdict(list)
-    for lane in np.unique(events.lane[trace.work]).tolist():
-        devices[events.lanes[lane][0]].append(lane)
+    for lane, work in trace.by_lane(trace.work):
+        devices[events.lanes[lane][0]].append(work)
     by_phase = sorted(totals(events.length(trace.work), trace.phase).items(), key=lambda item: -item[1][1])
     return Gpu(
         span_s=span / 1e9,
@@ -42,8 +42,7 @@ def gpu_summary(trace: Trace) -> Gpu | None:
         exposed_transfer_s=trace.union(events.named(Kind.COPY, names.UPLOAD)).outside(trace.union(is_kernel)) / 1e9,
         graph_launches=int(events.named(Kind.CALL, names.GRAPH_LAUNCH).sum()),
         idle_by_device={
-            device: 1 - trace.union(trace.work[np.isin(events.lane[trace.work], lanes)]).total / span
-            for device, lanes in sorted(devices.items())
+            device: 1 - trace.union(np.concatenate(devices[device])).total / span for device in sorted(devices)
         },
         device_s_by_phase={
             _EARLIER if phase == NONE else trace.phases.paths[phase]: total / 1e9 for (phase,), (_, total) in by_phase

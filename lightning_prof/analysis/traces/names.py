@@ -42,12 +42,17 @@ _FOREIGN_PHASES = {
     "checkpoint": r"\]save_checkpoint$",
     "hooks": r"\[Callback\]",
 }
-_FRAME = re.compile(r"(.+\.py)\((\d+)\): (.*)")
+_FOREIGN_PATTERNS = {path: re.compile(pattern, re.IGNORECASE) for path, pattern in _FOREIGN_PHASES.items()}
+_FRAME = re.compile(r"(.+\.py)\((\d{1,9})\): (.*)", re.DOTALL)
+_LIBRARY_FOLDER = re.compile(r"^.*(-packages|/lib/python[\d.]+)/")
 
 
 def foreign_phase(name: str) -> str | None:
     """The phase that a range stands for, in a trace that is not ours."""
-    return next((path for path, pattern in _FOREIGN_PHASES.items() if re.search(pattern, name, re.IGNORECASE)), None)
+    for path, pattern in _FOREIGN_PATTERNS.items():
+        if pattern.search(name):
+            return path
+    return None
 
 
 def users_place(frame: str) -> Place | None:
@@ -55,7 +60,7 @@ def users_place(frame: str) -> Place | None:
     if (match := _FRAME.fullmatch(frame)) is None:
         return None
     # torch cuts the folders of `sys.path` off a file's name, though not on every system.
-    package = re.split(r"[/.]", re.sub(r".*(-packages|/lib/python[\d.]+)/", "", match[1]))[0]
+    package = re.split(r"[/.]", _LIBRARY_FOLDER.sub("", match[1]), maxsplit=1)[0]
     return (
         None
         if package in FOUNDATIONS or package in sys.stdlib_module_names

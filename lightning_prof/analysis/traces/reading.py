@@ -5,26 +5,48 @@ import io
 import json
 import os
 import re
+import select
+import stat
 import struct
 import zlib
-from typing import IO
+from collections.abc import Iterator
+from typing import IO, Any
 
 import ijson
 
 from lightning_prof._errors import InputError
 from lightning_prof.analysis.traces.events import Events, pack
+from lightning_prof.analysis.traces.limits import LimitError, Watch
 
 _GZIP = b"\x1f\x8b"
 _CHUNK = 2**16
+_WAIT_FOR_WRITER_S = 1.0
 _CONTROLS_AS_SPACES = bytes.maketrans(bytes(range(32)), b" " * 32)
 _NOT_JSON = re.compile(rb'": (?:-?(?:inf|nan|Infinity)|NaN|N/A)(?=[ ,}])')
 _GIVE_A_TRACE = "Give a file that `export_chrome_trace` or TraceCapture wrote."
 
 
+class _Stored(io.RawIOBase):
+    """A file whose bytes are counted as they are read. A pipe has no size or position to ask for."""
+
+    def __init__(self, source: IO[bytes], watch: Watch) -> None:
+        self._source, self._watch = source, watch
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        content = self._source.read(len(buffer))
+        self._watch.see_stored(len(content))
+        buffer[: len(content)] = content
+        return len(content)
+
+
 class _Text:
     """A file as valid JSON. torch writes names with their control characters and invalid bytes, and a bare `inf`."""
 
-    def __init__(self, file: io.BufferedReader | gzip.GzipFile) -> None:
+    def __init__(self, file: io.BufferedReader | gzip.GzipFile, watch: Watch) -> None:
+        self._watch = watch
         self._text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), "replace", newline="")
         self._held = ""
         self.head = self._unread = self._next()
@@ -42,7 +64,29 @@ class _Text:
             return b""
         chunk, self._unread = self._unread or self._next(), b""
         self.has_ended = not chunk
+        self._watch.see_text(chunk)
         return chunk
+
+    def records(self, prefix: str) -> Iterator[dict[str, Any]]:
+        """The events of the list at `prefix`."""
+        # Its decimals keep a timestamp's nanoseconds, and with floats it refuses the 64-bit numbers in some traces.
+        for record in ijson.items(self, prefix, buf_size=_CHUNK):
+            if record.get("ph"):
+                self._watch.bytes_without_event = 0
+                yield record
+
+
+def _open(path: str) -> IO[bytes]:
+    """Open a file or a pipe. A pipe that nothing writes to reads as empty, where `open` would wait for ever."""
+    mode = os.stat(path).st_mode
+    if stat.S_ISREG(mode):
+        return open(path, "rb")
+    if not stat.S_ISFIFO(mode):
+        raise InputError(f"{path} is a device or a socket, and not a file. {_GIVE_A_TRACE}")
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    select.select([descriptor], [], [], _WAIT_FOR_WRITER_S)
+    os.set_blocking(descriptor, True)
+    return open(descriptor, "rb")
 
 
 def read_file(path: str) -> Events:
@@ -50,7 +94,7 @@ def read_file(path: str) -> Events:
     if os.path.isdir(path):
         raise InputError(f"{path} is a folder. Give one trace file, such as a .pt.trace.json.gz inside it.")
     try:
-        with open(path, "rb") as file:
+        with _open(path) as file:
             return read_events(file, path)
     except EOFError:
         raise InputError(f"{path} is cut short: it ends before the trace does. Copy or export it again.") from None
@@ -62,8 +106,16 @@ def read_file(path: str) -> Events:
 
 def read_events(source: IO[bytes], shown: str) -> Events:
     """`source` may be gzipped. Messages call it `shown`."""
-    file: io.BufferedReader = io.BufferedReader(source)  # type: ignore[arg-type]
-    text = _Text(gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP) else file)
+    watch = Watch()
+    file = io.BufferedReader(_Stored(source, watch))
+    try:
+        text = _Text(gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP) else file, watch)
+        return _parse(text, shown)
+    except LimitError as error:
+        raise InputError(f"{shown} {error}") from None
+
+
+def _parse(text: _Text, shown: str) -> Events:
     opening = text.head.lstrip()[:1]
     if not opening:
         raise InputError(f"{shown} is empty. {_GIVE_A_TRACE}")
@@ -72,14 +124,13 @@ def read_events(source: IO[bytes], shown: str) -> Events:
         raise not_a_trace
     looks_right = b'"traceEvents"' in text.head or b'"ph"' in text.head
     try:
-        # Its decimals keep a timestamp's nanoseconds, and with floats it refuses the 64-bit numbers in some traces.
-        events = pack(ijson.items(text, "item" if opening == b"[" else "traceEvents.item", buf_size=_CHUNK))
+        events = pack(text.records("item" if opening == b"[" else "traceEvents.item"))
     except ijson.JSONError as error:
         if text.has_ended and (looks_right or b'"schemaVersion"' in text.head):
             raise EOFError from None
         problem = str(error).partition("\n")[0].rstrip(".")
     except (ArithmeticError, AttributeError, KeyError, TypeError, ValueError, struct.error):
-        problem = "an event lacks a field, or has one of the wrong type"
+        problem = "an event lacks a field, or has one of the wrong type or size"
     else:
         if looks_right or events.names:
             return events

@@ -33,12 +33,24 @@ def totals(amounts: Array, *keys: Array) -> dict[tuple[int, ...], tuple[int, int
     """For each combination of keys, how often it occurs and the sum of its amounts."""
     if not len(amounts):
         return {}
+    if np.abs(amounts).sum(dtype=float) > _LAST / 2:  # absurd times would overflow 64 bits, unlike Python's ints
+        amounts = amounts.astype(object)
     order = np.lexsort(keys)
     is_new = np.r_[True, np.any([np.diff(key[order]) != 0 for key in keys], axis=0)]
     firsts = np.flatnonzero(is_new)
     combinations = zip(*(key[order[firsts]].tolist() for key in keys), strict=True)
     counts, sums = np.diff(firsts, append=len(order)), np.add.reduceat(amounts[order], firsts)
     return dict(zip(combinations, zip(counts.tolist(), sums.tolist(), strict=True), strict=True))
+
+
+def grouped(values: Array, keys: Array) -> dict[int, Array]:
+    """For each key in ascending order, the values that have it, in their own order."""
+    if not len(values):
+        return {}
+    order = np.argsort(keys, kind="stable")
+    keys = keys[order]
+    firsts = np.flatnonzero(np.r_[True, keys[1:] != keys[:-1]])
+    return dict(zip(keys[firsts].tolist(), np.split(values[order], firsts[1:]), strict=True))
 
 
 @dataclass

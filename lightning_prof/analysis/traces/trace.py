@@ -1,13 +1,14 @@
 """Links a trace's events: each kernel to its launch, each launch to its operator, and all of them to a phase."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable
+from functools import cached_property
 
 import numpy as np
 
 from lightning_prof.analysis.traces import names
 from lightning_prof.analysis.traces.events import Events, Kind
 from lightning_prof.analysis.traces.phases import find_phases, training_threads
-from lightning_prof.analysis.traces.spans import NONE, Array, Nesting, Spans, find, take
+from lightning_prof.analysis.traces.spans import NONE, Array, Nesting, Spans, find, grouped, take
 
 
 class Trace:
@@ -21,11 +22,13 @@ class Trace:
         self.calls = np.flatnonzero(events.kind == Kind.CALL)
         self.parent = np.full(len(events.kind), NONE, np.int32)  # the operator around an operator or a call
         self.operator_nestings: dict[int, Nesting] = {}
+        calls_by_lane = dict(self.by_lane(self.calls))
         for lane, operators in self.by_lane(self.operators):
             nesting = self.operator_nestings[lane] = self.nest(operators)
             self.parent[operators] = nesting.parents
-            calls = self.calls[events.lane[self.calls] == lane]
-            self.parent[calls] = nesting.at(events.middle(calls))
+            if lane in calls_by_lane:
+                calls = calls_by_lane[lane]
+                self.parent[calls] = nesting.at(events.middle(calls))
         # torch 1 gave a call another thread's number than its operator.
         strays = self.calls[~np.isin(events.lane[self.calls], list(self.operator_nestings))]
         self.parent[strays] = self._by_external_id(strays)
@@ -62,10 +65,8 @@ class Trace:
         pairs = zip(self.work[copies].tolist(), self.launch[copies].tolist(), strict=True)
         return np.array([sizes.get(copy, sizes.get(launch, unknown)) for copy, launch in pairs], np.int64)
 
-    def by_lane(self, which: Array) -> Iterator[tuple[int, Array]]:
-        lanes = self.events.lane[which]
-        for lane in np.unique(lanes).tolist():
-            yield lane, which[lanes == lane]
+    def by_lane(self, which: Array) -> Iterable[tuple[int, Array]]:
+        return grouped(which, self.events.lane[which]).items()
 
     def nest(self, which: Array) -> Nesting:
         return Nesting(which, self.events.start[which], self.events.end[which])
@@ -75,7 +76,16 @@ class Trace:
 
     def as_called(self, operators: Array) -> Array:
         """The operators that the program called to run these: `aten::item` for the one inside it that copies."""
+        return take(self._outermost, operators)
+
+    @cached_property
+    def _outermost(self) -> Array:
+        """For each event, the last of the unbroken chain of library operators around it, or the event itself."""
         is_library = self.events.named(Kind.OPERATOR, names.LIBRARY_OPERATOR)
-        while (climbs := take(is_library, parents := take(self.parent, operators)) == 1).any():
-            operators = np.where(climbs, parents, operators)
-        return operators
+        climbs = (self.parent != NONE) & is_library[self.parent]
+        reached = np.where(climbs, self.parent, np.arange(len(self.parent), dtype=np.int32))
+        while True:  # each round doubles the distance climbed, so deep nesting costs few rounds
+            further = reached[reached]
+            if np.array_equal(further, reached):
+                return reached
+            reached = further
