@@ -76,6 +76,9 @@ def saved_ranks(folder: Folder, stage: str, location: str) -> dict[int, Source]:
 
 
 def saved_report(folder: Folder, name: str, shown: str, parse: Parser = parse_report) -> Report:
+    path = folder.locate(name)
+    if folder.is_local and os.path.exists(path) and not os.path.isfile(path):  # a pipe's read may never end
+        raise InputError(f"{shown} is not a regular file. Put the report itself in its place.")
     content = folder.read(name, MAX_REPORT_BYTES + 1)
     if len(content) > MAX_REPORT_BYTES:
         raise InputError(f"{shown} is over {MAX_REPORT_BYTES // 2**20} MiB, which no report is. Give a report.json.")

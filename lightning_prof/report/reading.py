@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from lightning_prof._errors import InputError
+from lightning_prof.report import limits
 from lightning_prof.report.schema import SCHEMA, Report
 
 _LARGEST = 1e30  # above any real figure, and small enough to multiply and square safely
@@ -26,14 +27,33 @@ _TYPE_WORDS = {
 }
 
 _BULKY = ("ranks", "captures", "iterations", "blocks", "lines", "samples", "gpu")
+_LARGEST_BRIEF = 2**19  # bytes; with more than this outside its bulky keys, a report gets all the checks
 
 
-def _struct_without(*names: str) -> Any:
-    fields = [(one.name, one.type, msgspec.UNSET) for one in dataclasses.fields(Report) if one.name not in names]
-    return msgspec.defstruct("_Brief", fields)
+class _BriefDecoder:
+    """Decodes all of a report's keys but those that are left out."""
+
+    def __init__(self, *left_out: str) -> None:
+        fields = [field for field in dataclasses.fields(Report) if field.name not in left_out]
+        unparsed = msgspec.defstruct("_Unparsed", [(field.name, msgspec.Raw, msgspec.UNSET) for field in fields])
+        typed = msgspec.defstruct("_Brief", [(field.name, field.type, msgspec.UNSET) for field in fields])
+        self._unparsed, self._typed = msgspec.json.Decoder(unparsed), msgspec.json.Decoder(typed)
+
+    def decode(self, content: bytes) -> dict[str, Any] | None:
+        """The fields by name, or None if anything about them is unusual."""
+        try:
+            if len(content) > _LARGEST_BRIEF:  # the kept keys are measured before any object is made of them
+                content = msgspec.json.encode(self._unparsed.decode(content))
+            if len(content) > _LARGEST_BRIEF:
+                return None
+            brief = self._typed.decode(content)
+            msgspec.msgpack.encode(brief)  # the quickest way to find a whole number of more than 64 bits
+        except (ValueError, RecursionError, OverflowError):
+            return None
+        return msgspec.structs.asdict(brief)
 
 
-_BRIEF, _BRIEF_WITH_FINDINGS = _struct_without(*_BULKY, "findings"), _struct_without(*_BULKY)
+_BRIEF, _BRIEF_WITH_FINDINGS = _BriefDecoder(*_BULKY, "findings"), _BriefDecoder(*_BULKY)
 
 
 class _AbsurdNumber:
@@ -53,6 +73,8 @@ def _number(text: str) -> int | float | _AbsurdNumber:
 def _in_words(error: msgspec.ValidationError) -> str:
     problem, _, field = str(error).removesuffix("`").rpartition(" - at `$.")
     if mismatch := re.fullmatch(r"Expected `(\w+).*`, got `(\w+)`", problem):
+        if mismatch[2] in limits.EXCESSES:
+            return f"{field} {limits.EXCESSES[mismatch[2]]}, which is the limit"
         expected, found = (_TYPE_WORDS.get(name, name) for name in mismatch.groups())
         return f"{field} should be {expected}, but is {found}"
     return f"{field} does not fit ({problem[:80]})"
@@ -65,13 +87,17 @@ def parse_report(content: bytes, shown: str) -> Report:
         InputError: If `content` is not a report. The message calls it `shown`.
     """
     try:
+        limits.check_values(content)
         # Unlike msgspec's parser, this one finds the encoding, skips a byte-order mark and keeps lone surrogates.
-        # msgspec fails on a lone surrogate among a dict's keys, but asks any other mapping only for the keys it knows.
         data = json.loads(
-            content, parse_int=_number, parse_float=_number, parse_constant=_number, object_hook=MappingProxyType
+            content, parse_int=_number, parse_float=_number, parse_constant=_number, object_hook=limits.ObjectHook()
         )
+    except limits.LimitError as error:
+        raise InputError(f"{shown} {error}, which is the limit for a report. Give a report.json.") from None
     except RecursionError:
-        raise InputError(f"{shown} is nested too deeply to be a report. Give a report.json.") from None
+        raise InputError(
+            f"{shown} is nested too deeply to be a report, past Python's recursion limit. Give a report.json."
+        ) from None
     except ValueError as error:
         raise InputError(f"{shown} is not whole, valid JSON ({error}). Copy the report.json again.") from None
     if not isinstance(data, MappingProxyType) or type(data.get("schema")) is not int or data["schema"] < 1:
@@ -83,7 +109,10 @@ def parse_report(content: bytes, shown: str) -> Report:
     if missing := [key for key in ("status", "wall_s", "steps", "phases") if key not in data]:
         raise InputError(f"{shown} is not a whole lightning_prof report: it has no {missing[0]!r}. Give a report.json.")
     try:
-        return msgspec.convert(data, Report)
+        report = msgspec.convert(data, Report)
+        if report.system.world_size <= limits.MAX_RANKS:
+            return report
+        problem = f"system.world_size is over {limits.MAX_RANKS:,}, which is the limit"
     except msgspec.ValidationError as error:
         problem = _in_words(error)
     except UnicodeEncodeError as error:  # msgspec cannot say where a misplaced lone surrogate stands
@@ -93,11 +122,8 @@ def parse_report(content: bytes, shown: str) -> Report:
 
 def parse_brief(content: bytes, shown: str, with_findings: bool = False) -> Report:
     """Leaves out the bulky keys and the slow checks, so that thousands of reports can be sifted."""
-    try:
-        fields = msgspec.structs.asdict(
-            msgspec.json.decode(content, type=_BRIEF_WITH_FINDINGS if with_findings else _BRIEF)
-        )
-    except (ValueError, RecursionError):
+    fields = (_BRIEF_WITH_FINDINGS if with_findings else _BRIEF).decode(content)
+    if fields is None:
         return parse_report(content, shown)  # it is more lenient, and says what is wrong
     if fields["schema"] != SCHEMA or msgspec.UNSET in (fields["status"], fields["steps"], fields["phases"]):
         return parse_report(content, shown)

@@ -28,7 +28,6 @@ Source = Callable[[Parser], Report]  # reads one rank's report, with the given p
 _WORST_FIRST: tuple[Status, ...] = ("failed", "killed", "interrupted", "running", "finished")
 _LINES_OF_A_RANK = 10
 _PHASES_OVER_ALL_RANKS = 5000  # keeps a merged report under 2 MB
-_LARGEST_WORLD = 2**20
 
 
 def summarize_rank(report: Report, ranks: int = 1) -> Rank:
@@ -68,7 +67,7 @@ def merge_ranks(sources: Sequence[Source]) -> Report:
     digests.sort(key=lambda one: (not (error and is_cut_short and one.rank == error.rank), one.rank))
     first = by_rank[digests[0].rank](parse_report)
     by_rank[digests[0].rank] = at_hand(first)
-    world_size = min(first.system.world_size, _LARGEST_WORLD)
+    world_size = first.system.world_size
     everyone, unmeasured = all_ranks(digests, world_size), dict(first.unmeasured)
     if everyone.missing:
         left = f"only {len(digests)} of {world_size} ranks left a report"
