@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from statistics import mean, median
 from typing import Any, Literal
 
@@ -25,6 +26,7 @@ _NO_TIME_S = 1e-15
 _SHOWN_SHARE = 0.01
 _LEAST_RISE_OF_A_LINE = 0.02  # of the whole time
 _LINES_LISTED = 5
+_MOST_CHARTED_PHASES = 128
 _SAME_SYSTEM = (
     "gpu_name",
     "device",
@@ -196,6 +198,8 @@ class _Run:
         self._iterations = [block for block in report.iterations.blocks if block.steps and not block.untimed_steps]
         self._between_steps = outside_steps(report.stage)
         self._line_seconds = seconds_by_line(report)
+        self._charted_in_steps = _paths_in(report.blocks)
+        self._charted_anywhere = self._charted_in_steps | _paths_in(self._iterations)
 
     def total(self) -> Estimate:
         report, steps = self.report, self.report.steps
@@ -214,7 +218,7 @@ class _Run:
         calls = report.phases[path].calls if path in report.phases else 0
         rare = top_of(path) in self._between_steps or (top_of(path) == "hooks" and calls < steps.timed / 2)
         blocks = self._iterations if rare else report.blocks
-        charted = blocks if any(path in block.phases for block in (*report.blocks, *blocks)) else []
+        charted = blocks if path in (self._charted_anywhere if rare else self._charted_in_steps) else []
         covered = steps.timed + (steps.warmup if rare else 0)
         return self._rate(charted, lambda block: block.phases.get(path, 0.0), seconds_in(report.phases, path), covered)
 
@@ -222,12 +226,19 @@ class _Run:
         """The error is that of counting the line's samples."""
         report, seconds = self.report, self._line_seconds.get(key, 0.0)
         sample_s = report.wall_s / report.samples.count if report.samples else 0.0
-        return Estimate(seconds, (seconds + sample_s) * sample_s).times(1 / (report.steps.timed * self._work_a_step))
+        variance = abs((seconds + sample_s) * sample_s)  # a damaged report may have negative times
+        return Estimate(seconds, variance).times(1 / (report.steps.timed * self._work_a_step))
 
     def _rate(self, blocks: list[Block], seconds: Callable[[Block], float], total_s: float, steps: int) -> Estimate:
         """From `blocks`; where there are none, from the run's total."""
         pairs = [(seconds(block), float(block.steps)) for block in blocks if block.steps > 0]
         return rate(pairs or [(total_s, steps)]).times(1 / self._work_a_step)
+
+
+def _paths_in(blocks: list[Block]) -> set[str]:
+    """The phases that the blocks chart. The profiler charts only the longest, and each costs a pass over all blocks."""
+    paths = dict.fromkeys(path for block in blocks for path in block.phases)
+    return set(islice(paths, _MOST_CHARTED_PHASES))
 
 
 def _change(base: Estimate, new: Estimate) -> Change:

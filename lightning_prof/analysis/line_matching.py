@@ -2,13 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from difflib import get_close_matches
+from difflib import SequenceMatcher, get_close_matches
+from heapq import nlargest
 from pathlib import PureWindowsPath
 from typing import NamedTuple
 
 from lightning_prof.analysis.findings.culprits import steady_lines
 from lightning_prof.report.lines import Line
 from lightning_prof.report.schema import Report
+
+# Matching takes time that grows with the square of each. The profiler writes no more than this.
+_MOST_LINES = 100
+_LONGEST_SOURCE = 160
+
+_CANDIDATES = 10  # lines that are compared in full, after a quick comparison of all
 
 
 class LineKey(NamedTuple):
@@ -18,19 +25,20 @@ class LineKey(NamedTuple):
 
 
 def key_of(line: Line) -> LineKey:
-    return LineKey(PureWindowsPath(line.place.file).name, line.place.function, line.source or line.place.line)
+    text = line.source[:_LONGEST_SOURCE] if line.source else line.place.line
+    return LineKey(PureWindowsPath(line.place.file).name, line.place.function, text)
 
 
 def seconds_by_line(report: Report) -> dict[LineKey, float]:
     """Over all the phases in which each line ran."""
     seconds: dict[LineKey, float] = defaultdict(float)
-    for line in steady_lines(report):
+    for line in steady_lines(report)[:_MOST_LINES]:
         seconds[key_of(line)] += line.seconds
     return dict(seconds)
 
 
 def lines_by_key(reports: Iterable[Report]) -> dict[LineKey, Line]:
-    return {key_of(line): line for report in reports for line in reversed(steady_lines(report))}
+    return {key_of(line): line for report in reports for line in reversed(steady_lines(report)[:_MOST_LINES])}
 
 
 def earlier_key(key: LineKey, before: Collection[LineKey], after: Collection[LineKey]) -> LineKey:
@@ -44,4 +52,11 @@ def earlier_key(key: LineKey, before: Collection[LineKey], after: Collection[Lin
     files = {key.file_name} if key.file_name in files_before else files_before - files_after
     in_function = (old for old in before if old.file_name in files and old.function == key.function)
     gone = {str(old.text): old for old in in_function if old not in after}
-    return next((gone[text] for text in get_close_matches(key.text, gone, n=1)), key)
+    matcher = SequenceMatcher(b=key.text)
+
+    def rough_likeness(text: str) -> float:
+        matcher.set_seq1(text)
+        return matcher.quick_ratio()
+
+    matches = get_close_matches(key.text, nlargest(_CANDIDATES, gone, key=rough_likeness), n=1)
+    return gone[matches[0]] if matches else key

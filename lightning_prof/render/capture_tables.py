@@ -13,6 +13,7 @@ from lightning_prof.report.captures import Capture, Cost, Gpu
 from lightning_prof.report.schema import Report
 
 _NO_CAPTURE = Capture("none")  # gives a table with no rows, which no view shows
+_MOST_FUNCTIONS = 200  # as many as a call graph lists
 
 
 def _cost_columns(heading: str, on_device: bool) -> list[Column[Cost]]:
@@ -42,7 +43,7 @@ def function_table(report: Report) -> Table[Cost]:
     """From the latest call graph."""
     graph = next((capture for capture in reversed(report.captures) if capture.functions), _NO_CAPTURE)
     columns = _cost_columns(f"costliest functions, {window_name(graph)}", on_device=False)
-    return Table(columns, [Row(cost) for cost in graph.functions])
+    return Table(columns, [Row(cost) for cost in graph.functions[:_MOST_FUNCTIONS]])
 
 
 def _latest_trace(report: Report) -> Capture:

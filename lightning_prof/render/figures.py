@@ -160,7 +160,7 @@ def _memory_by_part(figure: Figure, report: Report) -> None:
     if report.memory is None or not (parts := memory_parts(report.memory)):
         return
     axes = figure.add_axes((0.38, 0.04, 0.6, 0.92))
-    bars = axes.barh(list(parts), list(parts.values()), height=0.6, color=COLOURS["gradient"], alpha=0.8)
+    bars = axes.barh(list(parts), list(map(float, parts.values())), height=0.6, color=COLOURS["gradient"], alpha=0.8)
     axes.bar_label(bars, [size(held) for held in parts.values()], padding=4)
     axes.set(xlim=(0, 1.35 * max(parts.values())), ylim=(max(len(parts), 5) - 0.5, -0.5), xticks=[])
     axes.spines["bottom"].set_visible(False)

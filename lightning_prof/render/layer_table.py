@@ -56,12 +56,12 @@ def _folds(siblings: list[Layer], children: dict[str, list[Layer]], depth: int) 
 
 def layer_table(capture: Capture, limit: int) -> Table[_Fold]:
     """The `limit` rows with the most time, in the model's order."""
-    names = {layer.name for layer in capture.layers}
+    by_name = {layer.name: layer for layer in capture.layers}  # a repeated name would multiply the rows below it
     children: dict[str, list[Layer]] = defaultdict(list)
     roots: list[Layer] = []
-    for layer in capture.layers:
+    for layer in by_name.values():
         parent = layer.name.rpartition(".")[0]
-        (children[parent] if layer.name and parent in names else roots).append(layer)
+        (children[parent] if layer.name and parent in by_name else roots).append(layer)
     folds = list(_folds(roots, children, 0))
     shown = set(sorted(folds, key=lambda fold: -fold.seconds)[:limit])  # a parent never has less than its child
     heading = f"layers, a step's {'device' if capture.gpu else 'host'} time in {window_name(capture)}"

@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterator
+from functools import cache
 
 from lightning_prof._units import line_name
 from lightning_prof.report.lines import Place, Samples
@@ -18,7 +19,7 @@ def _stacks(report: Report) -> Iterator[tuple[list[Place], float]]:
     samples = report.samples or Samples()
     for stack in samples.stacks[:_MAX_STACKS]:
         frames = (samples.frames[index] for index in stack.frames if 0 <= index < len(samples.frames))
-        phases = (Place("", 0, name) for name in stack.phase.split("/"))
+        phases = (Place("", 0, name) for name in stack.phase.split("/", _MAX_DEPTH))
         if stack.seconds > 0:
             yield [*phases, *frames][:_MAX_DEPTH], stack.seconds
 
@@ -32,8 +33,9 @@ def _name(frame: Place) -> str:
 def named_stacks(report: Report) -> dict[tuple[str, ...], int]:
     """In nanoseconds."""
     stacks: Counter[tuple[str, ...]] = Counter()
+    name_of = cache(_name)
     for frames, seconds in _stacks(report):
-        stacks[tuple(map(_name, frames))] += round(seconds * 1e9)
+        stacks[tuple(map(name_of, frames))] += round(seconds * 1e9)
     return stacks
 
 

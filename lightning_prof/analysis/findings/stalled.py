@@ -9,6 +9,8 @@ from lightning_prof.analysis.findings.floors import MOST_STALLED_STEPS
 from lightning_prof.report.schema import Report
 from lightning_prof.report.times import SlowStep
 
+_MOST_STEPS = 200  # the profiler lists no more, and each could name a phase of its own
+
 
 class Stalled(NamedTuple):
     steps: list[SlowStep]
@@ -21,7 +23,7 @@ def stalls_by_phase(report: Report) -> dict[str, Stalled]:
     stalls, usual = report.stalls, report.steps.p50_s or 0.0
     listed = sum(step.time_s - usual for step in stalls.steps)
     by_phase: dict[str, list[SlowStep]] = defaultdict(list)
-    for step in stalls.steps if listed > 0 else ():
+    for step in stalls.steps[:_MOST_STEPS] if listed > 0 else ():
         if step.gc_s < (step.time_s - usual) / 2 and not step.more_work:
             by_phase[step.phase].append(step)
     compiling = sum(entry.seconds for entry in report.recompiles)

@@ -19,6 +19,7 @@ from lightning_prof.report.shares import timeline_seconds
 
 _PHASES_SHOWN = 24
 _FINDINGS_SHOWN = 3
+_NOTES_SHOWN = 50
 
 
 def print_report(report: Report, saved_as: str | None = None) -> None:
@@ -128,7 +129,7 @@ def _phases(screen: Screen, report: Report) -> None:
 def _facts(screen: Screen, report: Report) -> None:
     screen.gap()
     add_facts(screen, wording.step_facts(report) | memory_facts(report))
-    for note in wording.gaps(report):
+    for note in wording.gaps(report)[:_NOTES_SHOWN]:
         screen.wrapped(note, label("Note"))
 
 

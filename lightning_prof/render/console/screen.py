@@ -17,6 +17,8 @@ from lightning_prof.render.table import Table
 
 WIDTH = 80
 _LEAST_WIDTH, _MOST_WIDTH = 32, 120
+_LONGEST_TEXT = 4000
+_MOST_ITEMS = 200
 _GLUE = "\x00"
 _IN_ASCII = str.maketrans({"─": "-", "·": "|", "µ": "u", "█": "#", "▒": "=", "░": ".", "…": "~", "×": "x", "±": "~"})
 
@@ -42,6 +44,8 @@ class Screen:
 
     def wrapped(self, text: str, first: str = "", style: str = "", first_style: str = "bold") -> None:
         """`text` behind the label `first`, with later lines indented to match."""
+        if len(text) > _LONGEST_TEXT:
+            text = text[:_LONGEST_TEXT] + "…"
         text = printable(text)
         room = self.width - len(first)
         if cell_len(text) > len(text):  # wide characters take two columns
@@ -53,8 +57,11 @@ class Screen:
 
     def listed(self, items: Iterable[str | None], first: str = "", style: str = "", between: str = " · ") -> None:
         """Items in a row, broken only between items."""
+        shown = list(filter(None, items))
+        if len(shown) > _MOST_ITEMS:
+            shown[_MOST_ITEMS:] = [f"and {len(shown) - _MOST_ITEMS:,} more"]
         lines: list[str] = []
-        for item in filter(None, items):
+        for item in shown:
             if lines and cell_len(first + lines[-1] + between + item) <= self.width:
                 lines[-1] += between + item
             else:

@@ -11,6 +11,7 @@ from lightning_prof._units import printable
 from lightning_prof.render.table import Table, Tone
 
 _LEAST_NAME_WIDTH = 14
+_LONGEST_LABEL = 1000  # wider than any screen
 _STYLES: dict[Tone, str] = {
     "plain": "",
     "strong": "bold",
@@ -28,7 +29,7 @@ def rich_tables(table: Table[Any], width: int) -> Iterator[rich.table.Table]:
     title, *headings = (printable(column.heading) for column in table.columns)
     names, *figures = zip(*(map(printable, table.cells(row)) for row in table.rows), strict=True)
     labels = [
-        f"{'  ' * row.depth}{name} {printable(row.remark)}".rstrip()
+        f"{'  ' * row.depth}{name} {printable(row.remark)}"[:_LONGEST_LABEL].rstrip()
         for row, name in zip(table.rows, names, strict=True)
     ]
     widths = [max(map(cell_len, (heading, *cells))) for heading, cells in zip(headings, figures, strict=True)]
