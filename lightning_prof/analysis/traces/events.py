@@ -41,9 +41,8 @@ _ROW = struct.Struct("=biiqqqq")
 _COLUMNS = np.dtype("i1,i4,i4,i8,i8,i8,i8")
 _LONGEST_NAME = 160
 _MOST_DIGITS = 18  # so many always fit in 64 bits
-_LATEST = Decimal(limits.MAX_MICROSECONDS)
-_EARLIEST = -_LATEST
-_LATEST_END = 1000 * limits.MAX_MICROSECONDS
+_LATEST = 1000 * limits.MAX_MICROSECONDS
+_THOUSAND = Decimal(1000)
 
 
 @dataclass
@@ -93,15 +92,23 @@ def _kind(category: str, name: str) -> Kind | None:
 
 
 def _nanoseconds(microseconds: Any) -> int:
-    """The range is checked first, since making an int of 1e999999 takes minutes."""
-    if microseconds is not None:  # the reader puts null in place of NaN and infinity
-        time = Decimal(microseconds)
-        if _EARLIEST <= time <= _LATEST:
-            return int(time * 1000)
-    raise limits.LimitError(
-        f"has an event whose ts or dur is NaN, infinite, or past the limit of {limits.MAX_MICROSECONDS:.0e} "
-        f"microseconds. {limits.EXPORT_AGAIN}"
-    )
+    """A time of the trace. The reader has put null in place of NaN and infinity."""
+    if type(microseconds) is str:
+        microseconds = Decimal(microseconds)
+    nanoseconds = None
+    if type(microseconds) is Decimal:
+        if microseconds.adjusted() <= _MOST_DIGITS:  # making an int of 1e999999 takes minutes
+            nanoseconds = int(microseconds * _THOUSAND)
+    elif type(microseconds) is int:
+        nanoseconds = microseconds * 1000
+    elif microseconds is not None:
+        raise TypeError
+    if nanoseconds is None or abs(nanoseconds) > _LATEST:
+        raise limits.LimitError(
+            f"has an event whose ts or dur is NaN, infinite, or past the limit of {limits.MAX_MICROSECONDS:.0e} "
+            f"microseconds. {limits.EXPORT_AGAIN}"
+        )
+    return nanoseconds
 
 
 def _identifier(value: Any) -> int:
@@ -153,8 +160,9 @@ def pack(records: Iterable[dict[str, Any]]) -> Events:
             characters += len(name)
             _check_variety(len(kinds), len(lanes), characters)
         place = (record.get("pid"), record.get("tid"))
-        if place not in lanes:
-            lanes[place] = len(lanes)
+        lane = lanes.get(place)
+        if lane is None:
+            lane = lanes[place] = len(lanes)
             characters += len(str(place))
             _check_variety(len(kinds), len(lanes), characters)
         args = record.get("args") or {}
@@ -163,17 +171,18 @@ def pack(records: Iterable[dict[str, Any]]) -> Events:
             if copied.isdecimal() and len(copied) <= _MOST_DIGITS:
                 copied_bytes[len(rows) // _ROW.size] = int(copied)
         start = _nanoseconds(record["ts"])
-        end = start + max(_nanoseconds(record.get("dur", 0)), 0)
+        end = start + _nanoseconds(record.get("dur", 0))
         rows += _ROW.pack(
             kind,
             names.setdefault(name, len(names)),
-            lanes[place],
+            lane,
             start,
-            min(end, _LATEST_END),
+            end,
             _identifier(args.get("Sequence number" if kind is Kind.OPERATOR else "correlation", NONE)),
             _identifier(args.get("External id") or args.get("external id") or NONE),
         )
     table = np.frombuffer(rows, _COLUMNS)
     kind_of, name_of, lane, starts, ends, link, external = (table[column] for column in _COLUMNS.names or ())
+    np.clip(ends, starts, _LATEST, out=ends)  # a negative duration counts as zero
     places = [(short(str(process)), short(str(thread))) for process, thread in lanes]
     return Events(kind_of, name_of, lane, starts, ends, link, external, list(names), places, copied_bytes)

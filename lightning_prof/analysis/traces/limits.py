@@ -20,7 +20,7 @@ MAX_MICROSECONDS = 4 * 10**15  # the difference of any two times fits in 64 bits
 
 EXPORT_AGAIN = "Export the trace again."
 
-_QUOTE, _COLON, _BRACKET = b'":['
+_QUOTE, _BRACKET = b'"['
 _DEPTH_CHANGE = np.zeros(256, np.int64)
 _DEPTH_CHANGE[list(b"[{")] = 1
 _DEPTH_CHANGE[list(b"]}")] = -1
@@ -46,7 +46,7 @@ class Watch:
         self._depth = 0
         self._is_in_string = False
         self._is_in_escape = False
-        self._last_quotes = np.zeros(2, np.int64)  # their positions in the whole text
+        self._last_quotes = np.zeros(2, np.int64)  # their positions, counted from the start of the next chunk
         self._simplified_tail = b""  # a number may begin in one chunk and end in the next
 
     def see_stored(self, size: int) -> None:
@@ -81,7 +81,7 @@ class Watch:
         codes, simplified = np.frombuffer(chunk, np.uint8), chunk.translate(_SIMPLIFIED)
         quotes = np.flatnonzero(codes == _QUOTE)
         self._check_depth(codes, simplified, quotes)
-        self._check_keys(codes, quotes)
+        self._check_keys(chunk, quotes)
         self._check_numbers(simplified, quotes)
         if len(quotes) % 2:
             self._is_in_string = not self._is_in_string
@@ -94,16 +94,14 @@ class Watch:
             raise LimitError(f"is nested more than {MAX_DEPTH} deep, which is the limit. {EXPORT_AGAIN}")
         self._depth += int(changes.sum())
 
-    def _check_keys(self, codes: Array, quotes: Array) -> None:
-        """A key lies between the last two quotes before a colon."""
-        positions = np.concatenate([self._last_quotes, quotes + self._text_bytes])
-        self._last_quotes = positions[-2:]
-        is_long = np.diff(positions) - 1 > MAX_KEY_BYTES
-        if not is_long.any():
-            return
-        quotes_before = np.searchsorted(quotes, np.flatnonzero(codes == _COLON))
-        if (is_long[quotes_before] & self._is_outside_strings(quotes_before)).any():
-            raise LimitError(f"has a key of more than {MAX_KEY_BYTES:,} bytes, which is the limit. {EXPORT_AGAIN}")
+    def _check_keys(self, chunk: bytes, quotes: Array) -> None:
+        """A string is a key if a colon follows it before the next quote."""
+        positions = np.concatenate([self._last_quotes, quotes, [len(chunk)]])
+        self._last_quotes = positions[-3:-1] - len(chunk)
+        far_apart = np.flatnonzero(positions[1:-1] - positions[:-2] > MAX_KEY_BYTES + 1)
+        for index in far_apart[self._is_outside_strings(far_apart)].tolist():
+            if chunk.find(b":", max(positions[index + 1], 0), positions[index + 2]) >= 0:
+                raise LimitError(f"has a key of more than {MAX_KEY_BYTES:,} bytes, which is the limit. {EXPORT_AGAIN}")
 
     def _check_numbers(self, simplified: bytes, quotes: Array) -> None:
         text = self._simplified_tail + simplified

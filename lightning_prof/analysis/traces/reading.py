@@ -45,7 +45,7 @@ class _Stored(io.RawIOBase):
 class _Text:
     """A file as valid JSON. torch writes names with their control characters and invalid bytes, and a bare `inf`."""
 
-    def __init__(self, file: io.BufferedReader | gzip.GzipFile, watch: Watch) -> None:
+    def __init__(self, file: "io.BufferedReader[_Stored] | gzip.GzipFile", watch: Watch) -> None:
         self._watch = watch
         self._text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), "replace", newline="")
         self._held = ""
