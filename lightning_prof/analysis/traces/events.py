@@ -182,7 +182,7 @@ def pack(records: Iterable[dict[str, Any]]) -> Events:
             _identifier(args.get("External id") or args.get("external id") or NONE),
         )
     table = np.frombuffer(rows, _COLUMNS)
-    kind_of, name_of, lane, starts, ends, link, external = (table[column] for column in _COLUMNS.names or ())
+    kind_of, name_of, lane_of, starts, ends, link, external = (table[column] for column in _COLUMNS.names or ())
     np.clip(ends, starts, _LATEST, out=ends)  # a negative duration counts as zero
     places = [(short(str(process)), short(str(thread))) for process, thread in lanes]
-    return Events(kind_of, name_of, lane, starts, ends, link, external, list(names), places, copied_bytes)
+    return Events(kind_of, name_of, lane_of, starts, ends, link, external, list(names), places, copied_bytes)
