@@ -20,12 +20,10 @@ MAX_MICROSECONDS = 4 * 10**15  # the difference of any two times fits in 64 bits
 
 EXPORT_AGAIN = "Export the trace again."
 
-_QUOTE, _BRACKET = b'"['
 _DEPTH_CHANGE = np.zeros(256, np.int64)
 _DEPTH_CHANGE[list(b"[{")] = 1
 _DEPTH_CHANGE[list(b"]}")] = -1
-_SIMPLIFIED = bytes.maketrans(b"123456789]{}", b"000000000[[[")  # one byte for any digit, and one for any bracket
-_LONG_NUMBER = b"0" * (MAX_DIGITS + 1)
+_LONG_NUMBER = bytes([True]) * (MAX_DIGITS + 1)  # in a mask of digits
 
 
 class LimitError(Exception):
@@ -47,7 +45,7 @@ class Watch:
         self._is_in_string = False
         self._is_in_escape = False
         self._last_quotes = np.zeros(2, np.int64)  # their positions, counted from the start of the next chunk
-        self._simplified_tail = b""  # a number may begin in one chunk and end in the next
+        self._last_digits = b""  # a number may begin in one chunk and end in the next
 
     def see_stored(self, size: int) -> None:
         """Count bytes of the file as it is stored. A gzip file can go on and on, and unpack to nothing."""
@@ -78,16 +76,16 @@ class Watch:
         return chunk
 
     def _check_structure(self, chunk: bytes) -> None:
-        codes, simplified = np.frombuffer(chunk, np.uint8), chunk.translate(_SIMPLIFIED)
-        quotes = np.flatnonzero(codes == _QUOTE)
-        self._check_depth(codes, simplified, quotes)
+        codes = np.frombuffer(chunk, np.uint8)
+        quotes = np.flatnonzero(codes == ord('"'))
+        self._check_depth(codes, quotes)
         self._check_keys(chunk, quotes)
-        self._check_numbers(simplified, quotes)
+        self._check_numbers(codes, quotes)
         if len(quotes) % 2:
             self._is_in_string = not self._is_in_string
 
-    def _check_depth(self, codes: Array, simplified: bytes, quotes: Array) -> None:
-        brackets = np.flatnonzero(np.frombuffer(simplified, np.uint8) == _BRACKET)
+    def _check_depth(self, codes: Array, quotes: Array) -> None:
+        brackets = np.flatnonzero((codes == ord("[")) | (codes == ord("]")) | (codes == ord("{")) | (codes == ord("}")))
         brackets = brackets[self._is_outside_strings(np.searchsorted(quotes, brackets))]
         changes = _DEPTH_CHANGE[codes[brackets]]
         if self._depth + changes.cumsum().max(initial=0) > MAX_DEPTH:
@@ -103,13 +101,14 @@ class Watch:
             if chunk.find(b":", max(positions[index + 1], 0), positions[index + 2]) >= 0:
                 raise LimitError(f"has a key of more than {MAX_KEY_BYTES:,} bytes, which is the limit. {EXPORT_AGAIN}")
 
-    def _check_numbers(self, simplified: bytes, quotes: Array) -> None:
-        text = self._simplified_tail + simplified
-        self._simplified_tail = text[-MAX_DIGITS:]
-        if _LONG_NUMBER not in text:
+    def _check_numbers(self, codes: Array, quotes: Array) -> None:
+        is_digit = (codes >= ord("0")) & (codes <= ord("9"))
+        mask = self._last_digits + is_digit.tobytes()
+        self._last_digits = mask[-MAX_DIGITS:]
+        if _LONG_NUMBER not in mask:
             return
-        carried = len(text) - len(simplified)
-        ends = [match.end() - carried for match in re.finditer(_LONG_NUMBER, text)]
+        carried = len(mask) - len(codes)
+        ends = [match.end() - carried for match in re.finditer(_LONG_NUMBER, mask)]
         if self._is_outside_strings(np.searchsorted(quotes, ends)).any():
             raise LimitError(f"has a number of more than {MAX_DIGITS} digits, which is the limit. {EXPORT_AGAIN}")
 
