@@ -27,7 +27,7 @@ def find_report(path: "str | os.PathLike[str]") -> Found:
         folder = Folder(location)
         if folder.is_folder():
             return _load_folder(folder, location)
-        if not folder.is_file(""):
+        if not folder.is_file("") and not os.path.exists(folder.location):
             raise InputError(f"{location} does not exist. Give a report.json, or the folder that holds one.")
         return Found(saved_report(folder, "", location), os.path.dirname(folder.location), folder.location)
     except InputError:

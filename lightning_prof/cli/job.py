@@ -86,7 +86,9 @@ class Job:
             return Sight(self.saved(), [], silence)
         is_dead = is_gone(earlier)
         patience_s = _ANSWER_OF_THE_DEAD_WITHIN_S if is_dead else ANSWER_WITHIN_S
-        silent, is_answered = self._wait(earlier, before, patience_s + polling_pause_s(earlier.system.world_size))
+        # A damaged report may claim any number of ranks, but only those that have a file can answer.
+        patience_s += polling_pause_s(min(earlier.system.world_size, len(before)))
+        silent, is_answered = self._wait(earlier, before, patience_s)
         report = self.saved()
         if is_answered:
             return Sight(report, silent if report.status == "running" else [])

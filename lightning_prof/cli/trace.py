@@ -5,6 +5,7 @@ import json
 import os
 
 from lightning_prof._errors import InputError
+from lightning_prof._secrets import masked
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +28,7 @@ def run(arguments: argparse.Namespace) -> int:
             f"{arguments.path} has no device events: it is a trace of the CPU only. Record one on a GPU, with "
             "ProfilerActivity.CUDA among its activities."
         )
-    operators, findings = costliest_operators(trace, {}), find_in_trace(gpu)
+    gpu, operators, findings = masked((gpu, costliest_operators(trace, {}), find_in_trace(gpu)))
     if arguments.json:
         content = msgspec.to_builtins(gpu) | msgspec.to_builtins({"operators": operators, "findings": findings})
         print(json.dumps(content, indent=2))

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from lightning_prof._errors import InputError
+from lightning_prof._secrets import masked_text
 from lightning_prof.report import limits
 from lightning_prof.report.schema import SCHEMA, Report
 
@@ -77,7 +78,7 @@ def _in_words(error: msgspec.ValidationError) -> str:
             return f"{field} {limits.EXCESSES[mismatch[2]]}, which is the limit"
         expected, found = (_TYPE_WORDS.get(name, name) for name in mismatch.groups())
         return f"{field} should be {expected}, but is {found}"
-    return f"{field} does not fit ({problem[:80]})"
+    return f"{field} does not fit ({masked_text(problem, limit=80)})"
 
 
 def parse_report(content: bytes, shown: str) -> Report:
@@ -116,7 +117,7 @@ def parse_report(content: bytes, shown: str) -> Report:
     except msgspec.ValidationError as error:
         problem = _in_words(error)
     except UnicodeEncodeError as error:  # msgspec cannot say where a misplaced lone surrogate stands
-        problem = f"the text {error.object[:40]!a} stands where it does not belong"
+        problem = f"the text {masked_text(error.object, limit=40)!a} stands where it does not belong"
     raise InputError(f"{shown} is damaged: {problem}. Copy the report.json again.")
 
 
