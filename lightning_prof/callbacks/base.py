@@ -6,13 +6,14 @@ from typing import Any, NoReturn
 
 from lightning.pytorch import LightningModule, Trainer
 
-from lightning_prof._errors import InputError
+from lightning_prof._errors import Guard, InputError
 from lightning_prof._report import Report
 from lightning_prof._switches import switch
 from lightning_prof.engine.head_start import HeadStart
 from lightning_prof.engine.options import Kind, Options
 from lightning_prof.engine.plan import without_second_set
-from lightning_prof.loops.trainer.driver import TrainerDriver, fail_before_setup, head_start_for, only_tunes
+from lightning_prof.loops.trainer.before_setup import fail_before_setup, set_earlier_run_aside
+from lightning_prof.loops.trainer.driver import TrainerDriver, head_start_for, only_tunes
 from lightning_prof.loops.trainer.handoff import Handoff
 from lightning_prof.loops.trainer.namespaces import Callback
 
@@ -61,6 +62,8 @@ class ProfilerCallback(Options, Callback):
             self._drop_head_start()
             if ours := self._led_by_this(trainer):
                 self._head_start = head_start_for(ours)
+                quiet = Guard(is_silent=True)  # the run itself will say what is wrong with its folder
+                quiet.call("moving the earlier run", set_earlier_run_aside, trainer, ours, quiet)
 
     def _led_by_this(self, trainer: Any) -> list["ProfilerCallback"]:
         """The callbacks of the run, if there is to be one and this callback is their first."""
@@ -92,8 +95,10 @@ class ProfilerCallback(Options, Callback):
     on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _on_evaluation_batch_end
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        if self._head_start is not None:  # the call has begun, and `setup` has not been reached
-            fail_before_setup(trainer, self._led_by_this(trainer), self._head_start, exception)
+        head_start = self._head_start
+        if head_start is not None:  # the call has begun, and `setup` has not been reached
+            ours = self._led_by_this(trainer)
+            head_start.guard.call("saving the report", fail_before_setup, trainer, ours, head_start, exception)
         self._drop_head_start()
         if driver := self._driver and self._driver():
             driver.fail(exception)

@@ -67,8 +67,6 @@ class Script:
         self._marks.apply()
         self.was_profiled = True
         self._stop_watching(None, keep=False)
-        if self._start_up is not None and self.process == os.getpid():  # the new run may have another folder or stage
-            self._guard.call(_FOLDER_JOB, self._start_up.bring_earlier_run_back)
 
     def finish(self, error: BaseException | None) -> None:
         if self.process == os.getpid():

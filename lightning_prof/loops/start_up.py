@@ -5,7 +5,7 @@ import time
 
 from lightning_prof._storage import Folder
 from lightning_prof.engine import history
-from lightning_prof.engine.folders.archive import archive, has_run, restore
+from lightning_prof.engine.folders.archive import has_run, restore, set_aside
 from lightning_prof.engine.folders.ownership import FolderLock
 from lightning_prof.engine.job import ranks_of_this_process
 
@@ -13,10 +13,10 @@ _STEM = "report"
 
 
 class StartUp:
-    """The report's folder, from a script's first line until a run claims one.
+    """What becomes of the report's folder if no run claims it.
 
-    A script can be killed at any moment, so the earlier report moves aside at once. It comes back if the script turns
-    out to train elsewhere, or not at all.
+    The earlier report moves aside at the script's first line. It comes back if the script has trained elsewhere, or
+    not at all.
     """
 
     def __init__(self, script: str, dirpath: str | None) -> None:
@@ -26,28 +26,22 @@ class StartUp:
         self._moved_to: str | None = None
 
     def set_earlier_run_aside(self) -> None:
-        if "://" in self._location or ranks_of_this_process().rank != 0:  # fsspec would load before the script
-            return
-        folder = Folder(self._location)
-        if has_run(folder, _STEM):
-            with FolderLock(folder, _STEM).looking() as is_free:
-                if is_free:
-                    self._moved_to = archive(folder, _STEM)
+        if ranks_of_this_process().rank == 0:
+            self._moved_to = set_aside(self._location, _STEM)
 
-    def bring_earlier_run_back(self) -> None:
-        moved_to, self._moved_to = self._moved_to, None
-        if moved_to is not None:
+    def _bring_earlier_run_back(self) -> None:
+        if self._moved_to is not None:
             folder = Folder(self._location)
             with FolderLock(folder, _STEM).looking() as is_free:
                 if is_free:
-                    restore(folder, _STEM, moved_to)
+                    restore(folder, _STEM, self._moved_to)
 
     def end(self, error: BaseException | None) -> None:
         """The script is over."""
         if isinstance(error, SystemExit) and not error.code:
             error = None
         if error is None or history.of_this_process.reports > self._reports_before:
-            self.bring_earlier_run_back()
+            self._bring_earlier_run_back()
             return
         # They load only now, so that the script starts as it would without us.
         from lightning_prof.engine.endings import save_early_failure

@@ -182,6 +182,7 @@ def test_a_script_that_is_killed_as_it_starts_leaves_no_stale_report(capsys):
 def test_a_trainer_that_fails_before_setup_has_the_latest_report():
     class Unprepared(Toy):
         def prepare_data(self):
+            assert not Path("profile/report.json").exists()  # a kill here must not leave the earlier one either
             raise FileNotFoundError("no data")
 
     fit_in_profile()

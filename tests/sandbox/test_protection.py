@@ -4,9 +4,13 @@ import os
 import shlex
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from lightning_prof._errors import InputError
+from lightning_prof.sandbox import host
+from lightning_prof.sandbox.program import Program
 from lightning_prof.sandbox.start import LARGEST_MAP_COPIED
 from tests.sandbox.conftest import HOST
 
@@ -123,6 +127,15 @@ def test_with_neither_the_script_is_not_run(machine):
     assert (done.returncode, done.stdout) == (2, "")
     for part in ("was not run", "an overlay mount (Operation not permitted)", "Landlock (", "--allow-writes"):
         assert part in done.stderr
+
+
+def test_on_a_mac_the_script_is_not_run(monkeypatch):
+    monkeypatch.setattr(host, "sys", SimpleNamespace(platform="darwin"))
+    program = Program(["-c", "print('ran')"], None, int)
+    with host.open_host([], allows_writes=False) as strict, pytest.raises(InputError, match="Only Linux has Landlock"):
+        strict.run(program)
+    with host.open_host([], allows_writes=True) as lenient:
+        assert lenient.run(program).output == "ran\n"
 
 
 def test_allow_writes_gives_up_protection_only_once_a_write_is_refused(machine):

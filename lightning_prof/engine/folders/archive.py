@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from lightning_prof._storage import Folder
+from lightning_prof.engine.folders.ownership import FolderLock
 
 
 def archive(folder: Folder, stem: str, choose: Callable[[set[str]], set[str]] = set) -> str | None:
@@ -26,6 +27,17 @@ def archive(folder: Folder, stem: str, choose: Callable[[set[str]], set[str]] = 
             if not folder.is_file(target := f"previous/{number}/{name}"):
                 folder.move(name, target)
     return f"previous/{number}" if names else None
+
+
+def set_aside(location: str, stem: str) -> str | None:
+    """Archive the folder's run before a new one is ready, since a process can be killed at any moment until then."""
+    if "://" in location:  # fsspec would load sooner than it does without us
+        return None
+    folder = Folder(location)
+    if not has_run(folder, stem):
+        return None
+    with FolderLock(folder, stem).looking() as is_free:
+        return archive(folder, stem) if is_free else None
 
 
 def restore(folder: Folder, stem: str, subfolder: str) -> None:

@@ -21,6 +21,8 @@ if sys.platform != "win32":
 _TURN, _OWNERS = 0, 1
 _LONGEST_WAIT_S = 10.0
 _LONGEST_NAME = 1000
+# A process does not see its own locks, and loses them if it closes the file a second time.
+_held: set[tuple[int, str]] = set()
 
 
 class FolderLock:
@@ -46,7 +48,9 @@ class FolderLock:
         except OSError:
             self._close()
             return not only_to_join
-        if not is_ours:
+        if is_ours:
+            _held.add((os.getpid(), self._path))
+        else:
             self.release()
         return is_ours
 
@@ -54,6 +58,7 @@ class FolderLock:
         """The last owner to leave removes the file."""
         if self._descriptor is None:
             return
+        _held.discard((os.getpid(), self._path))
         with suppress(OSError):
             _wait_for_turn(self._descriptor)
             if _try_lock(self._descriptor, _OWNERS) and self._is_still_there(self._descriptor):
@@ -64,7 +69,7 @@ class FolderLock:
     def looking(self) -> Iterator[bool]:
         """Yields whether the folder has no owner. No job can take it during the block."""
         try:
-            is_free = _try_lock(self._take_turn(), _OWNERS)
+            is_free = (os.getpid(), self._path) not in _held and _try_lock(self._take_turn(), _OWNERS)
         except OSError:
             is_free = True
         try:

@@ -1,6 +1,5 @@
 """Drives a run from the actions that a Trainer reports to its profiler."""
 
-import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -11,10 +10,9 @@ from lightning_prof._patches import Patches, between
 from lightning_prof._phases import STAGE_PHASE
 from lightning_prof._report import Report
 from lightning_prof.engine import run as engine
-from lightning_prof.engine.endings import save_early_failure
 from lightning_prof.engine.head_start import HeadStart
 from lightning_prof.engine.options import Options
-from lightning_prof.engine.plan import Plan, detects_envs
+from lightning_prof.engine.plan import detects_envs
 from lightning_prof.engine.run import Run
 from lightning_prof.loops.trainer.hooks import phase_of_hook, steps_fetch_their_own_batches
 from lightning_prof.loops.trainer.loop import TrainerLoop
@@ -24,7 +22,6 @@ from lightning_prof.loops.trainer.wrapping import wrap_trainer
 from lightning_prof.recording.marks import Mark, automatic_phase, phase
 from lightning_prof.recording.recorder import Recorder
 from lightning_prof.report.schema import Status
-from lightning_prof.report.system import System
 
 _HOOK_PREFIX = {"fit": "on_train", "validate": "on_validation", "test": "on_test", "predict": "on_predict"}
 _FETCHES = {
@@ -73,20 +70,6 @@ def only_tunes(trainer: Any) -> bool:
 
 def head_start_for(callbacks: Sequence[Options]) -> HeadStart:
     return HeadStart(engine.clock(), callbacks, _ENTRY_FUNCTIONS)
-
-
-def fail_before_setup(trainer: Any, callbacks: Sequence[Options], head_start: HeadStart, error: BaseException) -> None:
-    """Save the report of a call that failed in `prepare_data` or in a DataModule's `setup`."""
-
-    def save() -> None:
-        loop, dirpath = TrainerLoop(trainer), Plan(callbacks, head_start.guard).dirpath
-        if dirpath is None and loop.ranks.rank != 0:
-            return  # only rank 0 knows the folder, and it cannot be asked any more
-        system = System(world_size=loop.ranks.world_size, module=type(trainer.lightning_module).__name__)
-        began_at = time.time() - (engine.clock() - head_start.began)
-        save_early_failure(loop.own_folder(dirpath, head_start.guard), loop.stage, loop.ranks, system, error, began_at)
-
-    head_start.guard.call("saving the report", save)
 
 
 class TrainerDriver:
