@@ -36,7 +36,8 @@ _PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]{0,30}PRIVATE KEY[A-Z ]{0,10}-----(
 # A URL ends where one in its query begins.
 _URL = re.compile(r"(?<![A-Za-z0-9])([A-Za-z0-9]{1,30})://((?:(?![A-Za-z0-9]{0,30}://)[^\s\"'<>`])*)")
 # A password may hold a slash or an @, but a port is no password.
-_USER_AND_PASSWORD = re.compile(r"([^/:?#\[]*):(?![0-9]+(?:[/?#]|$))([^@]*(?:@[^@/?]*)*)@")
+_USER_AND_PASSWORD = re.compile(r"([^/:?#\[]*):(?![0-9]+(?:[/?#]|$))([^@]*(?:@[^@?]*)*)@")
+_GO_STYLE_LOGIN = re.compile(r"\w:([^\s:'\"]{1,100})@(?:tcp|unix)\(")  # as in me:...@tcp(host:3306)/database
 _USER = re.compile(r"([^/:?#@]+)@")
 _WEB_SCHEMES = ("http", "https", "ws", "wss")
 _WEBHOOK = re.compile(r"(?<![a-z])(?:web)?hook(?:s|b2)?[./]|/services/T|/with/key/|hc-ping\.", re.IGNORECASE)
@@ -68,6 +69,8 @@ def spans(text: str, name: str) -> Iterator[Span]:
         if _LONG_RUN.search(found[0]) and word_share(found[0]) < 0.85:
             yield found.span()
     for found in _PRIVATE_KEY.finditer(text):
+        yield found.span(1)
+    for found in _GO_STYLE_LOGIN.finditer(text):
         yield found.span(1)
     for url in _URL.finditer(text):
         yield from _in_url(text, url)

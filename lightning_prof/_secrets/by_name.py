@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from enum import Enum
 from functools import lru_cache
 
-from lightning_prof._secrets.values import MASK, Span, could_be_a_key, is_path
+from lightning_prof._secrets.values import MASK, Span, could_be_a_key, could_be_a_password, is_path, word_share
 
 
 class _Kind(Enum):
@@ -18,12 +18,13 @@ class _Kind(Enum):
 
     ORDINARY = "is no secret"
     DOUBTFUL = "is a secret if it could be a key, as under `key` or `signature`"
+    PASSWORD = "is a secret if it could be a password or a key, as under `pw`"
     TOKEN = "is a secret unless it looks like a language model's token"
     SECRET = "is a secret, as under `password` or `api_key`"
 
 
 # These are matched against a name in snake case.
-_ABOUT_A_SECRET = re.compile(r"_(file|path|dir|name|py|env|var|type|length|len|size|prompt|error|exception)$")
+_ABOUT_A_SECRET = re.compile(r"_(file|path|dir|name|py|env|var|type|length|len|size|dim|prompt|error|exception)$")
 _SECRET_NAME = re.compile(
     r"(^|_)(secrets?|credentials?|creds|authorization)(_|$)|(password|passwd|passphrase)s?(_|$)"
     r"|(^|_)(auth|cookies?|pwd|(db|user|admin|smtp|ftp|proxy|redis|mysql)_(pass|pw))$"
@@ -37,8 +38,9 @@ _VOCABULARY_NAME = re.compile(
     r"|image|img|video|audio|vision|prefix|suffix|delimiter|blank|[be]o[a-z])_token$"
 )
 _DOUBTFUL_NAME = re.compile(
-    r"(^|_)(keys?|tokens?|key_id|sig|signature|pass|pw|pat|jwt|bearer|session|session_?id|sid|webhook)(_?[0-9]+)?$"
+    r"(^|_)(keys?|tokens?|key_id|sig|signature|pat|jwt|bearer|session|session_?id|sid|webhook)(_?[0-9]+)?$"
 )
+_SHORT_FOR_PASSWORD = re.compile(r"(^|_)(pw|pass)(_?[0-9]+)?$")
 _LOGIN_NAME = re.compile(r"(^|_)(log_?in|sign_?in|authenticate)$")
 _QUERY_NAME = re.compile(r"^(key|code|sig|jwt|sid|session_?id)$|signature$|key_?id$", re.IGNORECASE)
 _HEADER_NAME = re.compile(r"authorization$|cookie$", re.IGNORECASE)
@@ -53,6 +55,7 @@ _FLAG = re.compile(
     rf"(?<![\w.-])(?!(?<=`)-\w)(?P<name>--?[\w.-]{{1,100}})(?P<sign>[ \t]{{1,20}}|{_QUOTE}, ?(?:default=)?)(?!-)"
 )
 _PAIR = re.compile(rf"""["'](?P<name>[A-Za-z][\w-]{{1,100}})(?P<sign>{_QUOTE}, ?(?:default=)?)(?=b?{_QUOTE})""")
+_UNPACKING = re.compile(rf"(?<![\w.])(?P<names>(?:[\w.]{{1,50}}, ){{1,5}}[\w.]{{1,50}}) = \(?(?P<values>{_QUOTE}.*)")
 _CALL = re.compile(r"(?<!\w)(\w{1,100})\(")
 _STRING = re.compile(
     r"""[bfru]{0,2}(?:(?P<escaped>\\{1,3}["']|"{3}|'{3})(?P<raw>.*?)(?:(?P=escaped)|$)"""
@@ -66,7 +69,7 @@ _LOOKUP = re.compile(
     r"(?:get\w*|pop|setdefault|open|Path|input|(?:en|de)code|r?split|[lr]?strip|(?:starts|ends)with)\((?:[\w.]+, )?$"
 )
 _BARE_START = re.compile(r"""[^\s"'`&,;=:)}\\]*""")
-_BARE_VALUE = re.compile(r"""(?:[^\s"'`&,;]|[&,;](?=[^\s"'`&,;=]{1,40}(?:\s|$)))*""")
+_BARE_VALUE = re.compile(r"""(?:[^\s"'`&,;]|[&,;](?=[^\s"'`=]{1,40}(?:[\s"'`]|$)))*""")
 _REST_OF_HEADER = re.compile(r"""[^\r\n"'\\]*""")
 _SCHEME = re.compile(r"(?:Bearer|Basic|Token|Digest|Negotiate|Api-?Key|Bot) +", re.IGNORECASE)
 
@@ -86,11 +89,11 @@ _START_OF_A_CLAUSE = re.compile(
 
 _BEARER = re.compile(r"\b(?:[Bb]earer|Basic) +([\w.~+/=-]{6,})")
 _PASSWORD_IN_A_SENTENCE = re.compile(
-    r"""\b(?:password|passphrase|secret|api key)(?: is| was)?:? +(["']?)([^\s"'`,;()]{4,})""", re.IGNORECASE
+    r"""\b(?:password|pw|passphrase|secret|api key)(?: is| was)?:? +(["']?)([^\s"'`,;()]{4,})""", re.IGNORECASE
 )
 _KEY_IN_A_SENTENCE = re.compile(
     r"""(?<![a-z])(?:key|token|secret|password|credentials?|login)(?: [a-z]{1,12}){0,3}:? +["'`(]?"""
-    r"([\w+/=-]{12,})(?![\w+/=-]|\.\w)",
+    r"([\w+/=-]{8,})(?![\w+/=-]|\.\w)",
     re.IGNORECASE,
 )
 _PASSWORD_OPTION = re.compile(
@@ -119,6 +122,7 @@ def spans(text: str, is_source: bool) -> Iterator[Span]:
     for pattern in (_ASSIGNMENT, _FLAG, _PAIR):
         yield from _Reader(text, is_source).values_after(pattern)
     yield from _Reader(text, is_source).arguments_of_calls()
+    yield from _in_unpackings(text)
     yield from _in_sentences(text)
     for found in _PASSWORD_OPTION.finditer(text):
         yield found.span(1 if found[1] else 2)
@@ -144,6 +148,8 @@ def _kind_of(name: str) -> _Kind:
         return _Kind.SECRET
     if _TOKEN_NAME.search(words) and not _VOCABULARY_NAME.search(words):
         return _Kind.TOKEN
+    if _SHORT_FOR_PASSWORD.search(words):
+        return _Kind.PASSWORD
     if _DOUBTFUL_NAME.search(words):
         return _Kind.DOUBTFUL
     return _Kind.ORDINARY
@@ -154,6 +160,8 @@ def _is_secret(kind: _Kind, value: str) -> bool:
         return False
     if kind is _Kind.DOUBTFUL:
         return " " not in value and could_be_a_key(value)
+    if kind is _Kind.PASSWORD:
+        return could_be_a_password(value) or _is_secret(_Kind.DOUBTFUL, value)
     if kind is _Kind.TOKEN:
         return not _SPECIAL_TOKEN.fullmatch(value[:100])
     return True
@@ -217,7 +225,7 @@ class _Reader:
             # ("HF_TOKEN", "...") sets a variable or a header, and ("token", "label") is a list of names.
             is_variable_or_header = name.isupper() or "-" in name or _HEADER_NAME.search(name)
             if not is_variable_or_header or _VARIABLE_NAME.fullmatch(value):
-                kind = _Kind.DOUBTFUL
+                kind = _Kind.PASSWORD if kind is _Kind.SECRET else _Kind.DOUBTFUL
         is_only_mentioned = sign in ("==", "!=") or string["quote"] == "`"
         if kind is _Kind.TOKEN and is_only_mentioned and _PLAIN_WORDS.fullmatch(value):
             kind = _Kind.DOUBTFUL
@@ -242,7 +250,10 @@ class _Reader:
             yield from self._strings_in_expression(start, kind)
             return
         is_passed_on = _ATTRIBUTE.fullmatch(value) and may_name_a_secret(value)  # as in `token=args.token`
-        if is_passed_on or value == found["name"] or _CONSTANT_OR_TYPE.fullmatch(value) or is_path(value):
+        if is_passed_on:  # a default may follow
+            yield from self._strings_in_expression(start, _Kind.PASSWORD)
+            return
+        if value == found["name"] or _CONSTANT_OR_TYPE.fullmatch(value) or is_path(value):
             return
         if found["sign"] != "=" and _START_OF_A_CLAUSE.fullmatch(value):
             return
@@ -260,7 +271,7 @@ class _Reader:
     def _strings_in_expression(self, position: int, kind: _Kind, is_call: bool = False) -> Iterator[Span]:
         """The secrets among the strings of the Python expression that starts at `position`."""
         text = self._text
-        if kind is not _Kind.SECRET:
+        if kind is _Kind.TOKEN:
             kind = _Kind.DOUBTFUL
         if position < self._expressions_read_to:
             return
@@ -310,6 +321,14 @@ def _is_secret_operand(text: str, string: re.Match[str], kind: _Kind) -> bool:
     return _is_secret(kind, value)
 
 
+def _in_unpackings(text: str) -> Iterator[Span]:
+    """As in `user, password = "me", "..."`. Which string goes with which name is not worked out."""
+    for found in _UNPACKING.finditer(text):
+        if any(_kind_of(name.strip()) in (_Kind.SECRET, _Kind.PASSWORD) for name in found["names"].split(",")):
+            for string in _STRING.finditer(text, *found.span("values")):
+                yield _inside(string)
+
+
 def _in_sentences(text: str) -> Iterator[Span]:
     """As in "Bearer ...", "the password is ..." and "Incorrect API key provided: ..."."""
     for found in _BEARER.finditer(text):
@@ -322,7 +341,8 @@ def _in_sentences(text: str) -> Iterator[Span]:
         if (quote or has_a_digit) and _is_secret(_Kind.SECRET, value) and not is_path(value):
             yield found.span(2)
     for found in _KEY_IN_A_SENTENCE.finditer(text):
-        if could_be_a_key(found[1]):
+        is_a_short_key = found[1].isalnum() and could_be_a_password(found[1]) and word_share(found[1]) < 0.7
+        if is_a_short_key or (len(found[1]) >= 12 and could_be_a_key(found[1])):
             yield found.span(1)
 
 

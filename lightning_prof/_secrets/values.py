@@ -54,6 +54,14 @@ def could_be_a_key(value: str) -> bool:
     return len(value) >= 20 and is_random(value)
 
 
+def could_be_a_password(value: str) -> bool:
+    """Whether it is made as people make passwords: of letters, with capitals and digits or with signs among them."""
+    if len(value) < 6 or " " in value or is_path(value) or not any(map(str.islower, value)):
+        return False
+    has_capitals_and_digits = any(map(str.isupper, value)) and any(map(str.isdigit, value))
+    return has_capitals_and_digits or any(sign in value for sign in "!@#$%^&*?")
+
+
 def is_path(value: str) -> bool:
     """Whether it begins as a file's path does. A key in base64 may begin with a slash too, but not with a folder."""
     return bool(_PATH.match(value))

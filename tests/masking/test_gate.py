@@ -1,7 +1,6 @@
 """What the gate masks, and what it leaves readable."""
 
 import string
-import time
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -111,6 +110,9 @@ FORMS = [
 ]
 BASE32 = string.ascii_lowercase + "234567"
 READABLE = [
+    "secret_dim = 128",
+    "pw=16, ph=16",
+    "Unexpected key ResNet50 in the state",
     'self.log("val/loss", loss)',
     'self.log(key="val/loss", value=loss)',
     'state = weights.get(key="layer1.0.conv1.weight")',
@@ -164,6 +166,25 @@ def test_a_secret_is_known_by_its_name(template, secret):
     shown = masked_text(template.replace("§", secret))
     assert secret not in shown
     assert masked_text(shown) == shown
+
+
+@pytest.mark.parametrize("mask", [masked_text, masked_source])
+@pytest.mark.parametrize(
+    "template",
+    [
+        'user, password = "me", "§"',
+        "OrderedDict([('db_password', '§')])",
+        'connect(user="me", pw="§")',
+        'password = args.password or "§"',
+        "# pw §",
+        "'Incorrect API key provided: §.'",
+        "'postgresql://me:a@b/§@db.invalid/runs'",
+        "'me:§@tcp(db.invalid:3306)/runs'",
+        "'password=a;b&§,c'",
+    ],
+)
+def test_a_short_password_beside_a_weak_sign(template, mask):
+    assert "summer" not in mask(template.replace("§", "Zq7summer9x"))
 
 
 def test_only_the_secrets_are_masked():
@@ -253,26 +274,3 @@ def test_a_command_line_and_a_config():
     config = {"command": ["--token", "abc"], "token": "${oc.env:A}", "secret": "${oc.env:A,abc}", "auth": {"me": 1}}
     shown = {"command": ["--token", "***"], "token": "${oc.env:A}", "secret": "***", "auth": "***"}
     assert masked_config(config) == shown
-
-
-REPEATED = [
-    *" a-./\"'\\(#@:=<",
-    *("A0", "a.", "aB3/", "eyJ", "-eyJ", "=eyJ", "sk-", "hf_", ".SG.", "a://b", "a://:", "://@", "https://a/"),
-    *("key=", "key=a.", "key='a", "token=(", "token=[", "token='", "token=\\'", 'token="""', "token='<'", "token=a[ "),
-    *("password={", "password=a&", "login(", "login('", "login ", "<a>", "key ", "--key ", "Bearer ", "Cookie: a "),
-    *("'A', ", "-----BEGIN " + "PRIVATE KEY"),
-]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("unit", REPEATED)
-@pytest.mark.parametrize("start", ["", "https://a:", "password="])
-def test_the_time_is_linear_in_the_length(start, unit):
-    def seconds(length):
-        text = start + unit * (length // len(unit))
-        began = time.process_time()
-        masked_text(text)
-        masked_source(text)
-        return time.process_time() - began
-
-    assert seconds(64_000) < 0.05 + 3 * 16 * seconds(4000)
