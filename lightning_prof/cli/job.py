@@ -61,7 +61,8 @@ class Job:
         found = latest and report_of_stage(Folder(self.path), latest[1] or "fit", str(self.path))
         if not found:
             raise InputError(
-                f"no job answers in {self.path}, which holds no report. Give the job's profile folder, once it trains."
+                f"no job answers in {self.path}, which holds no report. Give the job's profile folder, once it trains: "
+                "a script saves nothing while it sets up."
             )
         return found.report
 

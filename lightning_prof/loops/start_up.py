@@ -5,7 +5,7 @@ import time
 
 from lightning_prof._storage import Folder
 from lightning_prof.engine import history
-from lightning_prof.engine.folders.archive import has_run, restore, set_aside
+from lightning_prof.engine.folders.archive import restore, set_aside
 from lightning_prof.engine.folders.ownership import FolderLock
 from lightning_prof.engine.job import ranks_of_this_process
 
@@ -21,7 +21,7 @@ class StartUp:
 
     def __init__(self, script: str, dirpath: str | None) -> None:
         self._script, self._began_at = os.path.basename(script), time.time()
-        self._location, self._is_chosen = dirpath or os.path.abspath("profile"), dirpath is not None
+        self._location = dirpath or os.path.abspath("profile")
         self._reports_before = history.of_this_process.reports
         self._moved_to: str | None = None
 
@@ -47,9 +47,6 @@ class StartUp:
         from lightning_prof.engine.endings import save_early_failure
         from lightning_prof.report.system import System
 
-        folder, ranks = Folder(self._location), ranks_of_this_process()
-        # A script with a Trainer has another default folder, so none is made here for it.
-        is_expected = self._is_chosen or has_run(folder, _STEM) or folder.is_folder("previous")
-        if is_expected:
-            system = System(world_size=ranks.world_size, script=self._script)
-            save_early_failure(self._location, "fit", ranks, system, error, self._began_at)
+        ranks = ranks_of_this_process()
+        system = System(world_size=ranks.world_size, script=self._script)
+        save_early_failure(self._location, "fit", ranks, system, error, self._began_at)

@@ -111,7 +111,8 @@ class Diversion:
         self._divert_libraries()
 
     def _divert_libraries(self) -> None:
-        """These take a path, and open it in native code."""
+        """These take a path, and use it in native code."""
+        self._divert("subprocess", "Popen.__init__", 9, "cwd", self._to_read)
         self._divert("torch", "save", 1, "f", self._to_write)
         self._divert("torch", "UntypedStorage.from_file", 0, "filename", self._to_read)
         self._divert("torch", "jit.load", 0, "f", self._to_read)

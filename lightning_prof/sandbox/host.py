@@ -76,7 +76,7 @@ class Host:
         if outcome.was_stopped:
             raise InputError(
                 f"the script was stopped as it tried to change {outcome.refused}. Here that write can only be "
-                f"refused, and not diverted. None of your files has changed. {AFTER_A_REFUSAL}"
+                f"refused, and not diverted. None of your files has changed. To go on, {AFTER_A_REFUSAL}"
             )
         self._has_run = True
         return outcome

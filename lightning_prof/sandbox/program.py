@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 AFTER_A_REFUSAL = (
-    "Leave that write out for now, or point it into tempfile.gettempdir(). With --allow-writes, it is really made."
+    "leave that write out for now, or point it into tempfile.gettempdir(). With --allow-writes, it is really made."
 )
 
 
@@ -44,4 +44,4 @@ class Outcome:
         """A sentence to follow the program's own error, with a leading space; empty if no write was refused."""
         if self.refused is None:
             return ""
-        return f" The cause may be its write to {self.refused}, which was refused. {AFTER_A_REFUSAL}"
+        return f" Before that, its write to {self.refused} was refused. If that is the cause, {AFTER_A_REFUSAL}"

@@ -7,6 +7,7 @@ matter what launches it.
 import os
 import pkgutil
 import sys
+from collections.abc import Callable
 from functools import partial
 from importlib.machinery import PathFinder
 from importlib.util import module_from_spec
@@ -17,7 +18,7 @@ from lightning_prof.sandbox.diversion import Diversion
 from lightning_prof.sandbox.files import move
 from lightning_prof.sandbox.messages import SETUP, Setup, receive, run_folder
 from lightning_prof.sandbox.shadows import Shadows
-from lightning_prof.sandbox.wrapping import edit_arguments
+from lightning_prof.sandbox.wrapping import edit_arguments, wrap_on_import
 
 LARGEST_MAP_COPIED = 2**26  # bytes
 
@@ -32,11 +33,18 @@ def start(customizing_folder: str) -> None:
         for name in ("rename", "replace"):
             Patches().wrap(os, name, lambda function: partial(move, function))
     edit_arguments("numpy:memmap.__new__", partial(_map_datasets_privately, (folder / SETUP).stat().st_mtime))
+    wrap_on_import("wandb:init", _init_wandb_disabled)
     hidden = PathFinder.find_spec("sitecustomize")
     if hidden is not None and hidden.loader is not None:
         hidden.loader.exec_module(module_from_spec(hidden))
     if setup.on_start is not None:
         pkgutil.resolve_name(setup.on_start)()
+
+
+def _init_wandb_disabled(init: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    run = init(*args, **{**kwargs, "mode": "disabled"})
+    os.makedirs(run.dir, exist_ok=True)  # scripts save there, and a disabled run does not make it
+    return run
 
 
 def _map_datasets_privately(began: float, arguments: dict[str, Any]) -> None:

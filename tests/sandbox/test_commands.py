@@ -8,7 +8,8 @@ pytestmark = pytest.mark.slow
 
 SCRIPT = """
 import atexit, os, shutil, sqlite3, sys
-import numpy, safetensors.torch, torch
+import numpy, safetensors.torch, torch, wandb
+from torch.utils.tensorboard import SummaryWriter
 from torch.utils.data import DataLoader
 
 shutil.rmtree("out")
@@ -16,6 +17,9 @@ os.makedirs("out/epochs")
 log = open("train.log", "w")
 numpy.memmap("mapped.bin")[:] = 0
 sqlite3.connect("out/results.db").executescript("create table results(loss);")
+writer = SummaryWriter("runs/a")
+open("runs/a/arguments.txt", "w").close()
+torch.save({}, os.path.join(wandb.init(mode="offline").dir, "first.pt"))
 model = torch.nn.Linear(8, 1)
 torch.jit.trace(model, torch.ones(8)).save("out/scripted.pt")
 torch.jit.load("out/scripted.pt")
@@ -59,7 +63,8 @@ def test_estimate_answers_and_changes_nothing(machine, system, options):
     machine.write("project/__main__.py", SCRIPT)
     done = command(machine, system, "estimate", "--json", "--gpu", "a100", *options, "-m", "project", "--own")
     assert done.returncode == 0, done.stderr
-    assert (json.loads(done.stdout)["parameters"], done.stderr) == (9, "saved ['--own']\n")
+    assert json.loads(done.stdout)["parameters"] == 9
+    assert done.stderr.endswith("saved ['--own']\n")
 
 
 @pytest.mark.parametrize(("system", "options"), SYSTEMS)

@@ -45,7 +45,7 @@ with tarfile.open("out/all.tar", "w") as archive:
 pathlib.Path("~/.settings").expanduser().write_text("at home")
 with sqlite3.connect("out/results.db") as database:
     database.execute("create table results(loss)")
-subprocess.run([sys.executable, "-c", "open('runs.old/1/by_child', 'w').write('child')"], check=True)
+subprocess.run([sys.executable, "-c", "open('1/by_child', 'w').write('child')"], cwd="runs.old", check=True)
 for name in "train.log history.csv header.bin latest out/moved runs.old/1/by_child ../home/.settings".split():
     print(name, repr(open(name).read()))
 print(sorted(glob.glob("**/*.pt", recursive=True)), tarfile.open("out/all.tar").getnames(), bz2.open("log.bz2").read())
@@ -119,7 +119,7 @@ def test_a_write_that_a_program_can_do_without_ends_nothing(machine):
     command = "echo > .git/index.lock; mkdir ~/.cache; cat <> data.db; mkdir -p .git; rm -f absent; echo >/dev/null"
     done = machine.host("landlock", in_a_shell(command))
     assert (done.returncode, done.stderr) == (0, "LANDLOCK")
-    assert f"The cause may be its write to {machine.project}/data.db" in done.stdout  # it gave no answer
+    assert f"its write to {machine.project}/data.db was refused" in done.stdout  # it gave no answer
 
 
 def test_with_neither_the_script_is_not_run(machine):

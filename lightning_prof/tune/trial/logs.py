@@ -1,4 +1,4 @@
-"""Keeps a trial out of the user's logs and checkpoints, and away from experiment trackers."""
+"""Keeps a trial away from experiment trackers, and from logs and checkpoints at a URL."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -14,16 +14,22 @@ _TRACKERS = ("CometLogger", "LitLogger", "MLFlowLogger", "NeptuneLogger")
 
 
 def divert(folder: Path) -> None:
-    """Loggers that write files go on doing so, into `folder`, so that their cost is still measured."""
+    """Loggers that write files go on doing so, so that their cost is still measured.
+
+    The sandbox takes care of a folder on this machine, and `folder` stands in for one at a URL.
+    """
 
     def into_folder(name: str) -> Callable[[dict[str, Any]], None]:
-        return lambda arguments: arguments.update({name: str(folder)})
+        def edit(arguments: dict[str, Any]) -> None:
+            if "://" in str(arguments.get(name)):
+                arguments[name] = str(folder)
+
+        return edit
 
     for packages, argument in ((TRAINER_PACKAGES, "save_dir"), (FABRIC_PACKAGES, "root_dir")):
         for path in (f"{package}.loggers.{logger}.__init__" for package in packages for logger in _LOCAL_LOGGERS):
             edit_arguments(path, into_folder(argument))
     edit_arguments("torch.utils.tensorboard.writer:SummaryWriter.__init__", into_folder("log_dir"))
-    edit_arguments("wandb:init", lambda arguments: arguments.update(mode="disabled", dir=str(folder)))
     for package in TRAINER_PACKAGES:
         trainer = f"{package}.trainer.trainer:Trainer"
         edit_arguments(f"{trainer}.__init__", into_folder("default_root_dir"))
@@ -33,7 +39,6 @@ def divert(folder: Path) -> None:
 
 
 def _unless_remote(function: Callable[..., Any], owner: object, filepath: object, *args: Any, **kwargs: Any) -> Any:
-    """The sandbox takes care of a checkpoint on this machine."""
     return None if "://" in str(filepath) else function(owner, filepath, *args, **kwargs)
 
 
