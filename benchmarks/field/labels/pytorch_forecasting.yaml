@@ -1,9 +1,13 @@
 library: PyTorch Forecasting
 remedies:
   cache_samples: Keeps each window after its first use.
-  workers: Loads the training batches in one persistent worker.
-waste: [cache_samples]
+  workers: Loads the training batches in two persistent workers.
+waste: [workers]
 findings:
+  - kind: input_bound
+    matches: Try num_workers
+    remedy: workers
+    why: The training waits while the same process makes its windows.
   - kind: input_bound
     matches: cache
     remedy: cache_samples

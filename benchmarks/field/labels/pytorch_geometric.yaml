@@ -2,8 +2,13 @@ library: PyTorch Geometric
 remedies:
   running_accuracy: Takes the training accuracy from the training batches, with no second pass.
   cache_batches: Collates the training batches once, and shuffles only their order.
+  workers: Loads the training batches in two persistent workers.
 waste: [running_accuracy]
 findings:
+  - kind: input_bound
+    matches: Try num_workers
+    remedy: workers
+    why: The training waits while the same process collates its graphs.
   - kind: validation_bound
     remedy: running_accuracy
     why: Four fifths of the evaluated batches are the second pass over the training set.
@@ -12,6 +17,6 @@ findings:
     remedy: cache_batches
     why: The same graphs are collated in every epoch.
   - kind: input_bound
-    matches: Replace the loop.*none is free
+    matches: Replace the loop
     label: useless
     why: The loop is in the library's collation, which the user cannot rewrite.

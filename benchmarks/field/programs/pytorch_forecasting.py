@@ -32,7 +32,7 @@ if __name__ == "__main__":
     validation = TimeSeriesDataSet.from_dataset(training, table, predict=True, stop_randomization=True)
     if truth.remedy("cache_samples"):
         TimeSeriesDataSet.__getitem__ = functools.cache(TimeSeriesDataSet.__getitem__)
-    options = {"num_workers": 1, "persistent_workers": True} if truth.remedy("workers") else {}
+    options = {"num_workers": 2, "persistent_workers": True} if truth.remedy("workers") else {}
     train_loader = training.to_dataloader(train=True, batch_size=64, **options)
     validation_loader = validation.to_dataloader(train=False, batch_size=64)
     model = TemporalFusionTransformer.from_dataset(training, learning_rate=0.03, loss=QuantileLoss())

@@ -46,7 +46,8 @@ def test(loader):
 seed_everything(0)
 dataset = FakeDataset(num_graphs=1200, avg_num_nodes=30, avg_degree=3, num_channels=16, num_classes=2, task="graph")
 train_set, test_set = dataset[:960], dataset[960:]
-train_loader = DataLoader(train_set, batch_size=64, shuffle=True)
+options = {"num_workers": 2, "persistent_workers": True} if truth.remedy("workers") else {}
+train_loader = DataLoader(train_set, batch_size=64, shuffle=True, **options)
 test_loader = DataLoader(test_set, batch_size=64)
 model = Classifier(dataset.num_features, dataset.num_classes)
 optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
