@@ -182,7 +182,7 @@ def test_an_error_in_a_child_process(strategy, hook):
     profile()
     run_script(script, check=False)
     assert (Report.load("profile").status, Report.load("profile").error.message) == ("failed", "bad batch")
-    assert not Path("profile/report.json").exists()  # a rank that has failed waits for no other to merge with
+    assert Report.load("profile/report.json").error.message == "bad batch"
 
 
 def test_fits_inside_a_fit_get_folders_of_their_own():

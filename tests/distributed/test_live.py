@@ -60,7 +60,7 @@ def test_a_trainer_is_watched_captured_and_seen_to_be_killed(command):
         assert "fit running for" in command("report", "long_fit")[1]
         report = Report.load("long_fit")
         assert ([one.steps for one in report.captures], report.steps.captured, report.warnings) == ([2, 1], 3, [])
-        assert sorted(os.listdir("long_fit/profile")) == ["report-files", "report.json"]
+        assert sorted(os.listdir("long_fit/profile")) == [".report.lock", "report-files", "report.json"]
 
         watching = [sys.executable, "-m", "lightning_prof", "watch", "long_fit"]
         with subprocess.Popen(watching, stdout=subprocess.PIPE, text=True) as watcher:
@@ -72,7 +72,7 @@ def test_a_trainer_is_watched_captured_and_seen_to_be_killed(command):
     assert "fit killed after" in printed
     assert not re.search(r"about .* left", printed)
     assert "fit killed after" in Path("killed.html").read_text()
-    assert json.loads(command("report", "long_fit", "--json")[1])["status"] == "running"
+    assert json.loads(command("report", "long_fit", "--json")[1])["status"] == "killed"
     status, _, error = command("capture", "long_fit")
     assert (status, "no job answers" in error) == (2, True)
 

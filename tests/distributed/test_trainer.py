@@ -100,7 +100,7 @@ def test_no_shared_disk_is_needed():
 @pytest.mark.slow
 def test_what_ranks_saved_before_one_died_can_be_merged(capsys):
     assert run_script(SCRIPT, "ddp_fork", "dies", check=False).returncode != 0
-    assert not (FOLDER / "report.json").exists()
+    assert Report.load(FOLDER / "report.json").status != "finished"
     assert main(["report", str(FOLDER), "--json"]) == 0
     merged = json.loads(capsys.readouterr().out)
     assert merged["status"] != "finished"
