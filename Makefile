@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/python -m pytest -q --disable-warnings
 OLDEST_LIGHTNING := $(shell sed -n 's/^ *"lightning>=\(.*\)",/\1/p' pyproject.toml)
 
-.PHONY: demo test test-slow test-oldest lint reference gpu-check
+.PHONY: demo test test-slow test-oldest lint reference gpu-check field
 
 demo: $(VENV)/.base
 	$(BIN)/lightning-prof dagger --dirpath runs/demo
@@ -37,6 +37,16 @@ gpu-check: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),$(VENV)/.dev)
 	$(GPU_PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('make gpu-check needs a CUDA device.')"
 	$(GPU_PYTHON) -m pytest -q -m gpu $$(grep -rl --include='test_*.py' 'mark\.gpu' tests)
 	PYTHONPATH=. $(GPU_PYTHON) benchmarks/overhead.py --cuda
+
+field: .venv-field/.installed
+	.venv-field/bin/python benchmarks/field/score.py $(FIELD)
+
+# litgpt asks for older versions of two libraries than the others do, and runs with the newer ones.
+.venv-field/.installed: benchmarks/field/requirements.txt
+	$(PYTHON) -m venv .venv-field
+	.venv-field/bin/python -m pip install --quiet --requirement $< --editable .
+	.venv-field/bin/python -m pip install --quiet --no-deps litgpt==0.5.13
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
