@@ -11,7 +11,8 @@ class CollectionTimer:
         self._began: float | None = None
 
     def start(self) -> None:
-        gc.callbacks.append(self._on_collection)
+        # The sampler knows a collection by seeing the thread in this callback, and only the first is sure to be seen.
+        gc.callbacks.insert(0, self._on_collection)
 
     def stop(self) -> None:
         if self._on_collection in gc.callbacks:

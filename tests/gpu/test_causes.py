@@ -109,7 +109,15 @@ def test_garbage_collection_behind_a_busy_gpu_costs_nothing(gpu, sample_stacks):
     assert (report.gc_s > 0.5, report.findings) == (True, [])
 
 
-@pytest.mark.usefixtures("many_objects")
+@pytest.fixture
+def another_gc_callback():
+    """Hypothesis adds one, for instance."""
+    gc.callbacks.append(callback := lambda phase, info: None)
+    yield
+    gc.callbacks.remove(callback)
+
+
+@pytest.mark.usefixtures("many_objects", "another_gc_callback")
 def test_garbage_collection_that_the_gpu_waits_for(gpu):
     the_finding(train(gpu, collects, kernel_ms=1, step_ms=150), "gc_pause", collects)
 
