@@ -3,13 +3,13 @@
 import os
 import time
 
-from lightning_prof._storage import Folder
 from lightning_prof.engine import history
-from lightning_prof.engine.folders.archive import restore, set_aside
-from lightning_prof.engine.folders.ownership import FolderLock
+from lightning_prof.engine.folders.archive import bring_back, set_aside
 from lightning_prof.engine.job import ranks_of_this_process
+from lightning_prof.report.schema import report_stem
+from lightning_prof.report.system import System
 
-_STEM = "report"
+_STEM = report_stem("fit")
 
 
 class StartUp:
@@ -29,23 +29,16 @@ class StartUp:
         if ranks_of_this_process().rank == 0:
             self._moved_to = set_aside(self._location, _STEM)
 
-    def _bring_earlier_run_back(self) -> None:
-        if self._moved_to is not None:
-            folder = Folder(self._location)
-            with FolderLock(folder, _STEM).looking() as is_free:
-                if is_free:
-                    restore(folder, _STEM, self._moved_to)
-
     def end(self, error: BaseException | None) -> None:
         """The script is over."""
         if isinstance(error, SystemExit) and not error.code:
             error = None
         if error is None or history.of_this_process.reports > self._reports_before:
-            self._bring_earlier_run_back()
+            if self._moved_to is not None:
+                bring_back(self._location, _STEM, self._moved_to)
             return
-        # They load only now, so that the script starts as it would without us.
+        # It loads only now, so that the script starts as it would without us.
         from lightning_prof.engine.endings import save_early_failure
-        from lightning_prof.report.system import System
 
         ranks = ranks_of_this_process()
         system = System(world_size=ranks.world_size, script=self._script)

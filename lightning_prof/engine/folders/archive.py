@@ -40,6 +40,14 @@ def set_aside(location: str, stem: str) -> str | None:
         return archive(folder, stem) if is_free else None
 
 
+def bring_back(location: str, stem: str, subfolder: str) -> None:
+    """Undo `set_aside`, unless a job has taken the folder since."""
+    folder = Folder(location)
+    with FolderLock(folder, stem).looking() as is_free:
+        if is_free:
+            restore(folder, stem, subfolder)
+
+
 def restore(folder: Folder, stem: str, subfolder: str) -> None:
     """Bring back what `archive` moved to `subfolder`, unless another run has come since."""
     if has_run(folder, stem):
