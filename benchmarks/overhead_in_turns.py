@@ -76,7 +76,7 @@ def held_at(age_s):
         hurry(sampler)
         real = sampler._schedule
         gap_s = min(max(real.shortest_gap_s, age_s / real.samples_at_full_rate), real.longest_gap_s)
-        sampler._schedule = Schedule(gap_s, 1, gap_s)
+        sampler._schedule = Schedule(gap_s, 1, gap_s, time.perf_counter())
 
     quick_rounds = (0, 1.0) if age_s else background._QUICK_ROUNDS
     with mock.patch.object(Sampler, "hurry", hold), mock.patch.object(background, "_QUICK_ROUNDS", quick_rounds):

@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Callable, Collection
 from contextlib import closing
 from itertools import count
-from time import perf_counter
 from typing import Any, Literal, NamedTuple
 
 from lightning_prof._atomic import Step, at_once
@@ -62,10 +61,10 @@ class Sampler:
         self.has_run = False
         self._entry_functions = entry_functions
         self._ident, self._native_id = threading.get_ident(), threading.get_native_id()
-        self._schedule = Schedule(0.02, 100, 0.5)  # for start-up
+        self._alarm = Alarm()
+        self._schedule = Schedule(0.02, 100, 0.5, self._alarm.now())  # for start-up
         self._neighbours, self._workers = Neighbours(self._ident), Workers()
         self._latest_wait: tuple[int, Any] | None = None  # for a worker: the sample's number, and its moment
-        self._alarm = Alarm()
         self._thread: threading.Thread | None = None
 
     def start(self) -> None:
@@ -75,7 +74,7 @@ class Sampler:
 
     def hurry(self) -> None:
         """Sample 125 times a second for three seconds, and then ever less often, down to 10 times a second."""
-        self._schedule = Schedule(0.008, 375, 0.1)
+        self._schedule = Schedule(0.008, 375, 0.1, self._alarm.now())
 
     def stop(self) -> None:
         thread, self._thread = self._thread, None
@@ -93,7 +92,7 @@ class Sampler:
         return _state_of(self._native_id)
 
     def _run(self) -> None:
-        collections = CollectionTimer(perf_counter, self._note_collection)
+        collections = CollectionTimer(self._alarm.now, self._note_collection)
         collections.start()
         try:
             self.guard.call(JOB, self._sample_until_stopped)
@@ -113,7 +112,7 @@ class Sampler:
         with closing(StateProbe(self._native_id)) as probe:
             for number in count():
                 schedule, locator, reading = self._schedule, self.locator, StackReading(self._ident)
-                schedule.drop_missed()
+                schedule.drop_missed(self._alarm.now())
                 is_probed = number % _PROBE_EVERY == 0
                 steps = (locator.read, *reading.steps, *(probe.steps if is_probed else ()))
                 # While training competes with a rival, a short switch interval would change how fast it runs.

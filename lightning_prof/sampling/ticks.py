@@ -9,7 +9,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from random import Random
 from time import perf_counter
@@ -33,11 +33,11 @@ class Schedule:
     shortest_gap_s: float
     samples_at_full_rate: int
     longest_gap_s: float
-    began: float = field(default_factory=perf_counter)
-    # Gaps of one length could keep time with the steps. The global generator belongs to training.
-    _random: Random = field(default_factory=Random)
+    began: float
 
     def __post_init__(self) -> None:
+        # Gaps of one length could keep time with the steps. The global generator belongs to training.
+        self._random = Random()
         self.due = self.began
         self._advance()
 
@@ -54,9 +54,9 @@ class Schedule:
             self._advance()
         return seconds
 
-    def drop_missed(self) -> None:
+    def drop_missed(self, now: float) -> None:
         """Drop the samples that fell due while the sampler was busy itself, since a late look would be biased."""
-        while self.due <= perf_counter():
+        while self.due <= now:
             self._advance()
 
 
@@ -74,11 +74,14 @@ class Alarm:
         self.woke, self.was_late = 0.0, False
         self._lateness_s = 0.0  # a running mean
 
+    def now(self) -> float:
+        return perf_counter()
+
     def cancel(self) -> None:
         self._cancelled.release()
 
     def wait_until(self, due: float, steps: Sequence[Step], punctually: bool = True) -> list[Any] | None:
-        """Run `steps` at once at `due`, a reading of `perf_counter`. Return their results, or None once cancelled."""
+        """Run `steps` at once at `due`, a reading of `now`. Return their results, or None once cancelled."""
         left_s = due - perf_counter()
         # To wake early costs as much as a sample, so where gaps are short the interval stays short through them.
         if punctually and left_s > 2 * notice_s():

@@ -14,6 +14,9 @@ from typing import Any, NamedTuple
 from lightning_prof._origins import library_of
 from lightning_prof.collectors.memory.objects import members_of, namespace_of
 
+# To look inside each of a program's thousands of modules takes 10 ms, which a sweep would pay for every fit.
+_modules_of_libraries: set[str] = set()
+
 
 class Scope(NamedTuple):
     file: str
@@ -34,12 +37,18 @@ def users_scopes(is_users: Callable[[str], bool], defining: Collection[str]) -> 
     """
     frames = [frame for frame, _ in walk_stack(sys._getframe()) if is_users(frame.f_code.co_filename)][::-1]
     namespaces = {frame.f_code.co_filename: frame.f_globals for frame in frames}
-    for name, module in sys.modules.copy().items():  # a list of thousands of pairs would set off a garbage collection
-        file = (namespace := namespace_of(module)).get("__file__")
+    for name in list(sys.modules):
+        if name in _modules_of_libraries and name not in defining:
+            continue
+        namespace = namespace_of(sys.modules.get(name))
+        file = namespace.get("__file__")
         # `torch.ops` and its like make up a file name, which has no folder.
-        is_read = type(file) is str and (os.path.isabs(file) or name == "__main__") and is_users(file)
-        if is_read and (name in defining or library_of(namespace["__file__"]) is None):
-            namespaces[namespace["__file__"]] = namespace
+        if type(file) is not str or not (os.path.isabs(file) or name == "__main__"):
+            continue
+        if library_of(file) is not None and name != "__main__":
+            _modules_of_libraries.add(name)
+        if is_users(file) and (name in defining or library_of(file) is None):
+            namespaces[file] = namespace
     for namespace in [one for one in namespaces.values() if "__file__" not in one]:
         namespaces |= dict.fromkeys(_cells_of(namespace), namespace)
     modules = (
