@@ -3,24 +3,32 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/python -m pytest -q --disable-warnings
+QUICK := not slow and not real_time and not gpu
 OLDEST_LIGHTNING := $(shell sed -n 's/^ *"lightning>=\(.*\)",/\1/p' pyproject.toml)
 
-.PHONY: demo test test-slow test-oldest lint reference gpu-check field
+# Python compiles only what is imported, which is quicker than pip compiling all. It must be able to keep the result.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-slow test-real-time test-oldest lint reference gpu-check field
 
 demo: $(VENV)/.base
 	$(BIN)/lightning-prof dagger --dirpath runs/demo
 
 test: $(VENV)/.dev
-	$(PYTEST) -n 2 -m "not slow and not gpu"
+	$(PYTEST) -n 2 --dist worksteal -m "$(QUICK)"
 
-# One at a time, since many of these profile real time and would see each other's load.
+# Many of these mostly wait, so three keep two cores busy.
 test-slow: $(VENV)/.dev
-	$(PYTEST) -m "slow and not gpu"
+	$(PYTEST) -n 3 --dist worksteal -m "slow and not gpu"
+
+# One at a time, since they would see each other's load.
+test-real-time: $(VENV)/.dev
+	$(PYTEST) -m real_time
 
 test-oldest: $(VENV)/.dev
-	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(VENV)/oldest \
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps --upgrade --target $(VENV)/oldest \
 		lightning==$(OLDEST_LIGHTNING) pytorch-lightning==$(OLDEST_LIGHTNING)
-	PYTHONPATH=$(abspath $(VENV)/oldest) $(PYTEST) -n 2 -m "not slow and not gpu" tests/callbacks
+	PYTHONPATH=$(abspath $(VENV)/oldest) $(PYTEST) -n 2 -m "$(QUICK)" tests/callbacks
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -56,5 +64,5 @@ $(VENV)/.base: pyproject.toml constraints.txt | $(BIN)/python
 	touch $@
 
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) --editable ".[dev,hf,minihack]"
+	$(INSTALL) --no-compile --editable ".[dev,hf,minihack]"
 	touch $@ $(VENV)/.base

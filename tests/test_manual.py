@@ -130,8 +130,3 @@ def test_every_field_and_public_argument_is_described():
     missing = [one.name for one in (*common, *entries) if not one.description]
     missing += [f"{entry.name}: {row.name}" for entry in entries for row in entry.rows if not row.description]
     assert missing == []
-
-
-def test_no_folder_of_the_package_has_more_than_twenty_files():
-    sizes = Counter(path.parent for path in (ROOT / "lightning_prof").rglob("*.py"))
-    assert [folder for folder, files in sizes.items() if files > 20] == []

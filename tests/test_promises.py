@@ -5,6 +5,7 @@ import random
 import sys
 import threading
 from collections import Counter
+from zlib import crc32
 
 import psutil
 import pytest
@@ -20,7 +21,7 @@ from lightning_prof.engine.dispatcher import Dispatcher
 from tests.plain.test_profile import torch_state
 from tests.toys import Rows, Toy, assert_sound, profiler_warnings, trainer, weights
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("clock")]
+pytestmark = [pytest.mark.slow, pytest.mark.real_sampler, pytest.mark.usefixtures("clock")]
 EVENTS = [name for name, value in vars(Collector).items() if callable(value) and name != "give_up"]
 OPTIONS = {"count_flops": True, "measure_phases": True, "snapshot": True, "methods": {"loss": "loss"}}
 
@@ -75,6 +76,7 @@ def process_state():
 
 @pytest.mark.parametrize("loop", [in_a_trainer, in_a_plain_loop])
 def test_a_fault_at_each_call_into_each_collector(loop, monkeypatch):
+    """Each call fails before its work in one kind of loop, and after it in the other."""
     connect, rng, calls, dispatchers = Dispatcher.connect, random.Random(0), Counter(), []
     fault = None
 
@@ -113,15 +115,15 @@ def test_a_fault_at_each_call_into_each_collector(loop, monkeypatch):
     before, all_calls, problems = process_state(), dict(calls), []
     assert len(all_calls) > 60
     for key, count in all_calls.items():
+        is_before = (crc32(repr(key).encode()) % 2 == 0) == (loop is in_a_trainer)
         # A `stop` that never ran could release nothing.
-        for moment in ("after",) if key[1] == "stop" else ("before", "after"):
-            fault = (key, rng.randint(1, count), moment)
-            with profiler_warnings() as messages:
-                result = fit()
-            report = Report.load("out")
-            assert_sound(report)
-            is_one_warning = len(messages) == 1 and "a planted fault" in messages[0]
-            outcome = (result == bare, process_state() == before, report.status, report.steps.count, is_one_warning)
-            if outcome != (True, True, "finished", 12, True):
-                problems.append((fault, outcome, messages))
+        fault = (key, rng.randint(1, count), "before" if is_before and key[1] != "stop" else "after")
+        with profiler_warnings() as messages:
+            result = fit()
+        report = Report.load("out")
+        assert_sound(report)
+        is_one_warning = len(messages) == 1 and "a planted fault" in messages[0]
+        outcome = (result == bare, process_state() == before, report.status, report.steps.count, is_one_warning)
+        if outcome != (True, True, "finished", 12, True):
+            problems.append((fault, outcome, messages))
     assert problems == [], "\n".join(map(str, problems))

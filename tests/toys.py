@@ -1,9 +1,5 @@
 """A model, a loader and a callback that spend time on an injected clock, so that durations can be asserted exactly."""
 
-import os
-import subprocess
-import sys
-import textwrap
 import warnings
 from contextlib import contextmanager
 from importlib.metadata import version
@@ -191,13 +187,3 @@ def one_warning(pattern):
         yield
     assert len(messages) == 1, messages
     assert pattern in messages[0]
-
-
-def run_script(source, *arguments, environment=None, launcher=(), check=True):
-    """Run `source` as train.py in a new process, which can import these toys."""
-    Path("train.py").write_text(textwrap.dedent(source))
-    variables = {**os.environ, "PYTHONPATH": str(ROOT), **(environment or {})}
-    command = [*launcher, sys.executable, "train.py", *arguments]
-    result = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=240)
-    assert not check or result.returncode == 0, result.stdout + result.stderr
-    return result

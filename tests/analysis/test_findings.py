@@ -1,7 +1,6 @@
 """A table of planted faults, alone and in pairs, in a real Trainer; and healthy controls."""
 
 import gc
-import inspect
 import itertools
 import time
 from datetime import timedelta
@@ -24,6 +23,7 @@ from lightning_prof.report.lines import Line, Place
 from lightning_prof.report.reading import parse_report
 from lightning_prof.report.schema import to_json
 from lightning_prof.report.times import Phase, Steps, StepWork
+from tests.analysis.planted import marked_line
 from tests.callbacks.test_loops import Compilable
 from tests.toys import CLOCK, MS, Rows, Toy, loader, merged_from, profile, spend
 
@@ -191,6 +191,7 @@ def test_a_brief_line_is_hot_only_as_a_large_part_of_the_step(line_ms, step_ms, 
     assert [finding.kind for finding in find(report)] == ["hot_line"] * is_hot
 
 
+@pytest.mark.slow
 def test_a_long_run_of_sub_millisecond_steps_is_quiet(monkeypatch):
     monkeypatch.setattr(engine, "clock", lambda: CLOCK.now / 40)
 
@@ -225,35 +226,23 @@ def test_the_part_of_a_rollout(path, part):
     assert f"70% of that is the {part}" in finding.evidence
 
 
-def linger(module):
-    """Stay until the sampler has seen this step for a good while."""
-    samples, deadline = module.trainer.profiler.driver.run._sampler.samples, time.monotonic() + 30
-    span = module.trainer.profiler.driver.run.timeline.span
-    while sum(one.moment.span is span for one in list(samples) if one.moment) < 6 and time.monotonic() < deadline:
-        time.sleep(0.01)
-
-
-LINGERS_AT = inspect.getsourcelines(linger)[1] + 5
-
-
-def test_a_stall_names_its_steps_period_and_line():
+def test_a_stall_names_its_steps_period_and_line(sampled_clock):
     class Stalling(Toy):
         def training_step(self, batch, batch_idx):
             if batch_idx % 12 == 9:
-                spend(300)
-                linger(self)
+                time.sleep(0.3)  # the cause
             return self.loss(batch)
 
     [finding] = profile(Stalling(), train=loader(48), suite=ProfilerSuite()).findings
     assert "Steps 9, 21, 33, 45, every 12 steps." in finding.evidence
-    assert finding.place == Place(__file__, LINGERS_AT, "linger")
+    assert finding.place == Place(__file__, marked_line(Stalling), "training_step")
 
 
-def test_a_line_seen_after_the_stall_is_not_blamed():
+def test_a_line_seen_after_the_stall_is_not_blamed(sampled_clock):
     class Innocent(Toy):
         def training_step(self, batch, batch_idx):
             if batch_idx % 12 == 9:
-                linger(self)
+                time.sleep(0.05)
             return self.loss(batch)
 
     class Late(Rows):

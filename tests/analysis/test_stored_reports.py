@@ -109,6 +109,7 @@ def test_a_damaged_report_gives_a_message_or_a_result(seeds, monkeypatch, capsys
             assert (status == 2) == (".json" in capsys.readouterr().err), (seed, command)
 
 
+@pytest.mark.slow
 def test_a_damaged_config_gives_a_message_or_a_result():
     original = (ROOT / "configs/step_benchmark.yaml").read_bytes()
     pieces = [

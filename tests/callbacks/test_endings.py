@@ -10,7 +10,8 @@ import pytest
 from lightning.pytorch.callbacks import LambdaCallback
 
 from lightning_prof import ProfilerSuite, Report, phase
-from tests.toys import LIGHTNING, Toy, assert_sound, loader, ms, profile, run_script, spend, trainer
+from tests.processes import run_script
+from tests.toys import LIGHTNING, Toy, assert_sound, loader, ms, profile, spend, trainer
 
 pytestmark = pytest.mark.usefixtures("clock")
 
@@ -180,7 +181,7 @@ def test_an_error_in_a_child_process(strategy, hook):
             trainer(ProfilerSuite(), strategy="{strategy}", devices=2, limit_val_batches=0).fit(Failing(), loader())
     """
     profile()
-    run_script(script, check=False)
+    run_script(script, status=None)
     assert (Report.load("profile").status, Report.load("profile").error.message) == ("failed", "bad batch")
     assert Report.load("profile/report.json").error.message == "bad batch"
 

@@ -7,11 +7,8 @@ import gc
 import os
 import pickle
 import shutil
-import signal
-import subprocess
 import sys
 import threading
-import time
 import warnings
 from pathlib import Path
 
@@ -25,9 +22,10 @@ from torch.utils.data import DataLoader
 from lightning_prof import CallGraph, NVTXWindow, ProfilerSuite, Report, TraceCapture, _storage, phase
 from lightning_prof.collectors.base import Collector
 from lightning_prof.recording.marks import this_thread
-from tests.toys import ROOT, Rows, Toy, loader, one_warning, own_ms, profile, toy_ms, trainer, weights
+from tests.processes import run_script
+from tests.toys import Rows, Toy, loader, one_warning, own_ms, profile, toy_ms, trainer, weights
 
-pytestmark = pytest.mark.usefixtures("clock")
+pytestmark = [pytest.mark.real_sampler, pytest.mark.usefixtures("clock")]
 
 
 def survives(*callbacks, **options):
@@ -246,25 +244,20 @@ def test_nothing_is_left_behind(fails):
 @pytest.mark.slow
 def test_kill_9_leaves_a_readable_report_or_none():
     script = """
-import os, sys
-from lightning_prof import ProfilerSuite
-from lightning_prof.engine import autosave, background
-from tests.toys import Toy, loader, trainer
-autosave.SAVE_EVERY_S = background.PAUSE_S = 0
-for run in range(12):
-    if (child := os.fork()) == 0:
-        print(os.getpid(), flush=True)
-        trainer(ProfilerSuite(dirpath=str(run)), max_epochs=10_000, limit_val_batches=0).fit(Toy(), loader())
-    os.wait()
-"""
-    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
-    with subprocess.Popen(
-        [sys.executable, "-c", script], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=environment
-    ) as parent:
-        for run, line in enumerate(parent.stdout):
-            deadline = time.monotonic() + 60
-            while not Path(f"{run}/report.json").exists() and time.monotonic() < deadline:
+        import os, signal, time
+        from lightning_prof import ProfilerSuite
+        from lightning_prof.engine import autosave, background
+        from tests.toys import Toy, loader, trainer
+
+        autosave.SAVE_EVERY_S = background.PAUSE_S = 0
+        for run in range(12):
+            if (child := os.fork()) == 0:
+                trainer(ProfilerSuite(dirpath=str(run)), max_epochs=10_000, limit_val_batches=0).fit(Toy(), loader())
+            while not os.path.exists(f"{run}/report.json"):
                 time.sleep(0.001)
             time.sleep(0.017 * run)
-            os.kill(int(line), signal.SIGKILL)
+            os.kill(child, signal.SIGKILL)
+            os.wait()
+    """
+    run_script(script)
     assert [Report.load(str(run)).status for run in range(12)] == ["running"] * 12

@@ -23,7 +23,8 @@ from lightning_prof import MemoryAudit, Report
 from lightning_prof.collectors.memory.places import Variable, line_that_adds
 from lightning_prof.report.findings import Change
 from tests.callbacks.test_memory import MB, each_step, fresh_block
-from tests.toys import Toy, loader, profile, run_script, trainer
+from tests.processes import python, run_script
+from tests.toys import Toy, loader, profile, trainer
 
 pytestmark = pytest.mark.usefixtures("clock")
 KEPT = []
@@ -103,6 +104,7 @@ def test_a_metric_that_is_reset_is_no_leak(epochs):
     assert leaks(profile(Toy(), Tracks(resets=True), train=loader(60), max_epochs=epochs)) == []
 
 
+@pytest.mark.slow
 @in_both_loops
 @pytest.mark.parametrize("epochs", [3, 4, 10])
 def test_a_leak_that_comes_once_an_epoch(loop, epochs):
@@ -190,7 +192,7 @@ def test_a_local_of_a_scripts_main():
     main()
     """
     Path("job.py").write_text(textwrap.dedent(script))
-    run_script("from lightning_prof.cli.main import main; raise SystemExit(main(['run', 'job.py']))")
+    python("-m", "lightning_prof", "run", "job.py", cold=True)
     report = Report.load("profile")
     [finding], [holder] = leaks(report), report.memory.growing
     assert (holder.name, holder.kind) == ("outputs in main()", "local")

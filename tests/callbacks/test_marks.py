@@ -162,6 +162,7 @@ def test_a_decorated_generator_keeps_the_generator_protocol():
         generator.throw(KeyError())
 
 
+@pytest.mark.slow
 def test_endless_distinct_names():
     def action(step):
         for number in range(500):

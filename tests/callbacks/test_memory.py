@@ -18,7 +18,8 @@ from lightning_prof import MemoryAudit, Report, TraceCapture, phase
 from lightning_prof.collectors.memory import sampler
 from lightning_prof.hardware.host import host_capacity
 from lightning_prof.tensors.storages import ByteCount
-from tests.toys import Rows, Toy, loader, profile, run_script, trainer
+from tests.processes import run_script
+from tests.toys import Rows, Toy, loader, profile, trainer
 
 pytestmark = pytest.mark.usefixtures("clock")
 MB = 10**6
@@ -42,6 +43,7 @@ def kinds(report):
     return [finding.kind for finding in report.findings]
 
 
+@pytest.mark.slow
 def test_a_spike_inside_one_step_is_caught_and_an_earlier_one_is_not():
     block(900 * MB)
     before = psutil.Process().memory_info().rss
@@ -178,6 +180,7 @@ def test_phase_peaks_match_the_allocator():
     assert (memory.batch_size, report.steps.timed) == (1024, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch_size", [2, 256])
 def test_the_largest_batch_uses_the_headroom(monkeypatch, batch_size):
     monkeypatch.setattr(sampler, "host_capacity", lambda: psutil.Process().memory_info().rss + 300 * MB)

@@ -12,7 +12,8 @@ import pytest
 import torch
 
 from lightning_prof import NVTXWindow
-from tests.toys import ROOT, Toy, profile, run_script
+from tests.processes import run_script
+from tests.toys import ROOT, Toy, profile
 
 SCRIPT = """
     import sys, threading, torch, nvtx
@@ -58,7 +59,7 @@ def recorded(*cases, **environment):
     source = Path(__file__).with_name("nvtx_recorder.c")
     subprocess.run(["cc", "-shared", "-fPIC", source, "-o", "recorder.so"], check=True)
     injection = {"NVTX_INJECTION64_PATH": os.path.abspath("recorder.so"), "NVTX_LOG": "calls.tsv"}
-    run_script(SCRIPT, *cases, environment=injection | environment)
+    run_script(SCRIPT, *cases, environment=injection | environment, cold=bool(environment))
     calls = {}
     for line in Path("calls.tsv").read_text().splitlines():
         event, domain, name, payload = line.split("\t")

@@ -17,7 +17,7 @@ from tests.toys import STEP_MS, Toy, loader, ms, one_warning, own_ms, profile, s
 pytestmark = pytest.mark.usefixtures("clock")
 
 
-@pytest.mark.parametrize("order", itertools.permutations(range(3)))
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
 def test_callbacks_share_one_report_in_any_order(order, capsys):
     callbacks = [ProfilerSuite(dirpath="out"), StepTimer(batch_size_fn=lambda _: 63), PhaseBreakdown(warmup_steps=0)]
     trainer(*(callbacks[index] for index in order), limit_val_batches=0).fit(Toy(), loader())

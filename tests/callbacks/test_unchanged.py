@@ -2,7 +2,6 @@
 
 import copy
 import io
-import subprocess
 import sys
 import threading
 from collections import deque
@@ -16,27 +15,30 @@ from torch import nn
 
 from lightning_prof import NVTXWindow, ProfilerSuite, Report, StepTimer, phase, range_pop, range_push
 from lightning_prof.tensors import dry_run, shared_memory
-from tests.toys import ROOT, Toy, loader, one_warning, profile, run_script, trainer, weights
+from tests.processes import run_script
+from tests.toys import Toy, loader, one_warning, profile, trainer, weights
 
-pytestmark = pytest.mark.usefixtures("clock")
+pytestmark = [pytest.mark.real_sampler, pytest.mark.usefixtures("clock")]
 TOY_FLOPS = 32
 
 
 @pytest.mark.slow
 def test_a_closed_pipe_does_not_end_the_script():
     script = """
+import os
 from pathlib import Path
 from lightning_prof import NVTXWindow, ProfilerSuite
 from tests.plain.test_profile import fitted
 from tests.toys import profile
+reader, writer = os.pipe()
+os.close(reader)
+os.dup2(writer, 1)
 profile(None, NVTXWindow(), suite=ProfilerSuite(dirpath="trainer", tokens_fn=lambda batch: 1 / 0))
 fitted(dirpath="plain")
 Path("saved").touch()
 """
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "env": {"PYTHONPATH": str(ROOT)}}
-    with subprocess.Popen([sys.executable, "-c", script], **options) as job:
-        job.stdout.close()
-    assert (job.returncode, Path("saved").exists(), len(Report.load("trainer").captures)) == (0, True, 1)
+    run_script(script)
+    assert (Path("saved").exists(), len(Report.load("trainer").captures)) == (True, 1)
 
 
 @pytest.mark.parametrize("stream", ["stdout", "stderr"])
@@ -87,7 +89,7 @@ def test_a_scripted_module_is_saved_without_the_marks():
     script = (
         "import sys, torch; print(torch.jit.load('marked.pt')(torch.ones(1)).item(), 'lightning_prof' in sys.modules)"
     )
-    assert run_script(script).stdout.split() == ["2.0", "False"]
+    assert run_script(script, cold=True).stdout.split() == ["2.0", "False"]
 
 
 def test_a_module_with_wrapped_methods_can_be_scripted_and_saved_during_the_run():

@@ -235,6 +235,7 @@ LAUGHS = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(
 ECHOES = "a0: x\n" + "".join(f"a{n + 1}: '{f'${{a{n}}}' * 9}'\n" for n in range(9))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "message"),
     [

@@ -41,6 +41,7 @@ def levels(first, each, count):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "text",
     [
@@ -59,6 +60,7 @@ def test_no_interpolation_gets_round_the_limit(text):
         loaded(text)
 
 
+@pytest.mark.slow
 def test_many_ordinary_references_are_within_the_limit():
     assert loaded("\n".join(["a: 1", *(f"b{index}: ${{a}}" for index in range(3000))]))["b2999"] == 1
 

@@ -1,7 +1,5 @@
 """Profiling with no change to the code."""
 
-import os
-import subprocess
 import sys
 from pathlib import Path
 
@@ -11,7 +9,8 @@ import pytorch_lightning
 from lightning_prof import ProfilerSuite, Report
 from lightning_prof.cli.main import main
 from lightning_prof.loops.command_options import RUN_OPTIONS
-from tests.toys import QUIET, ROOT, Toy, ToyMixin, loader, run_script, trainer
+from tests.processes import TORCHRUN, python
+from tests.toys import QUIET, Toy, ToyMixin, loader, trainer
 
 SCRIPT = """
 import sys
@@ -85,11 +84,7 @@ def test_the_switch_in_both_namespaces(monkeypatch, own_suite):
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
 def test_under_ddp(strategy):
     Path("train.py").write_text(SCRIPT.format(callbacks="", options=f"strategy={strategy!r}, devices=2"))
-    command = [sys.executable, "-m", "lightning_prof", "run", "--dirpath", "out", "train.py"]
-    result = subprocess.run(
-        command, env={**os.environ, "PYTHONPATH": str(ROOT)}, capture_output=True, text=True, timeout=240
-    )
-    assert result.returncode == 7, result.stderr
+    python("-m", "lightning_prof", "run", "--dirpath", "out", "train.py", status=7)
     assert [rank.steps.count for rank in Report.load("out/report.json").ranks] == [5, 5]
     assert Path("out/report.html").exists()
 
@@ -97,14 +92,6 @@ def test_under_ddp(strategy):
 @pytest.mark.slow
 def test_under_torchrun():
     script = SCRIPT.format(callbacks="", options="strategy='ddp', devices=2").replace("exit(7)", "exit(0)")
-    torchrun = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-        "--no-python",
-    ]
-    run_script(script, launcher=torchrun, environment={"LIGHTNING_PROF": "1"})
+    Path("train.py").write_text(script)
+    python(*TORCHRUN, "train.py", environment={"LIGHTNING_PROF": "1"})
     assert len(Report.load("profile/report.json").ranks) == 2

@@ -49,11 +49,13 @@ def test_it_profiles_three_iterations_and_writes_only_under_dirpath(capsys):
     assert [path.name for path in Path().iterdir()] == ["run"]
 
 
+@pytest.mark.slow
 def test_a_limit_on_steps_replaces_the_three_iterations():
     assert dagger(*QUICK, "trainer.max_steps=20") == 0
     assert len(logged("dagger/win_rate")) == 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("override", "words"),
     [
@@ -70,6 +72,7 @@ def test_bad_input_exits_2_and_is_named(override, words, capsys):
     assert all(word in message for word in words), message
 
 
+@pytest.mark.slow
 def test_an_env_that_raises_exits_1_with_the_report_written(monkeypatch, capsys):
     monkeypatch.setattr(Maze, "_look", explode)
     assert dagger(*QUICK) == 1

@@ -27,6 +27,7 @@ def in_a_file():
     return np.load("recorded.npz")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "recorded",
     [
@@ -58,6 +59,7 @@ def test_cloning_asks_no_oracle_and_then_dagger_starts_its_beta_schedule():
     assert (len(asked), metrics["dagger/beta"], metrics["dagger/episodes_added"]) == (6, 1, 6)
 
 
+@pytest.mark.slow
 def test_a_run_resumes_exactly_from_cloning_and_from_after_it():
     toys.assert_resumes_exactly(partial(cloning, mode="classic", seed_episodes=2, num_workers=2))
 
@@ -92,6 +94,7 @@ def test_they_stay_out_of_the_saved_hyperparameters():
     assert "demonstrations" not in GridDAgger(demonstrations=[EAST]).hparams
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*is set to None")
 @pytest.mark.parametrize("task", ["Blackjack", "nested"])
 def test_a_minari_dataset_gives_the_buffer_that_the_oracles_own_episodes_would(task, tmp_path, monkeypatch):

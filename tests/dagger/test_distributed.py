@@ -1,10 +1,8 @@
 """Two real processes on loopback. Run as a module, this file is the training script."""
 
 import os
-import subprocess
 import sys
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,6 +13,7 @@ from tests.dagger import toys
 from tests.dagger.test_demonstrations import EAST, WEST
 from tests.dagger.test_oracles import from_env, homing_batch
 from tests.dagger.test_recurrent import Lstm
+from tests.processes import python
 
 pytestmark = pytest.mark.slow
 
@@ -36,10 +35,9 @@ def train(name, trap=None, ckpt_path=None, strategy="ddp", recurrent=False):
     torch.save(state, f"{name}-rank{trainer.global_rank}.pt")
 
 
-def launch(**arguments):
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2]), "MASTER_ADDR": "127.0.0.1"}
-    command = [sys.executable, __file__, *(f"{key}={value}" for key, value in arguments.items())]
-    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=240)
+def launch(status=0, **arguments):
+    pairs = [f"{key}={value}" for key, value in arguments.items()]
+    return python(__file__, *pairs, environment={"MASTER_ADDR": "127.0.0.1"}, status=status)
 
 
 def states(name):
@@ -47,8 +45,7 @@ def states(name):
 
 
 def test_ranks_play_their_own_seeds_agree_on_the_rest_and_resume():
-    run = launch(name="whole", trap="dawdle")
-    assert run.returncode == 0, run.stderr
+    launch(name="whole", trap="dawdle")
     first, second = states("whole")
     toys.assert_identical(first, second)
     assert sum(map(len, first["dagger"]["curriculum"].values())) == 2 * 2 * 6
@@ -63,16 +60,14 @@ def test_ranks_play_their_own_seeds_agree_on_the_rest_and_resume():
     assert fast["rank_wait"].total_s > 0.8 * (slow["rollout"].total_s - fast["rollout"].total_s) > 1
     assert fast["rollout"].total_s < slow["rollout"].total_s / 3
 
-    run = launch(name="resumed", ckpt_path="whole/epoch=0.ckpt")
-    assert run.returncode == 0, run.stderr
+    launch(name="resumed", ckpt_path="whole/epoch=0.ckpt")
     for resumed in states("resumed"):
         toys.assert_identical(resumed, first)
 
 
 def test_ranks_agree_and_resume_with_demonstrations_a_recurrent_policy_and_a_privileged_batch_oracle():
     for name, options in (("whole", {}), ("resumed", {"ckpt_path": "whole/epoch=0.ckpt"})):
-        run = launch(name=name, recurrent=True, **options)
-        assert run.returncode == 0, run.stderr
+        launch(name=name, recurrent=True, **options)
     first, *others = states("whole") + states("resumed")
     assert first["dagger"]["buffer"]["observations"][:3, :, 0].tolist() == [[3, 2], [1, 0], [-2, -1]]
     for other in others:
@@ -80,7 +75,7 @@ def test_ranks_agree_and_resume_with_demonstrations_a_recurrent_policy_and_a_pri
 
 
 def test_an_env_that_raises_on_one_rank_ends_both():
-    run = launch(name="failed", trap="explode")
+    run = launch(name="failed", trap="explode", status=None)
     assert run.returncode != 0
     assert "On rank 1: env.step failed on level west with seed" in run.stderr
     assert sorted(toys.events("failed.journal", "close")) == sorted(toys.events("failed.journal", "make"))
@@ -88,8 +83,7 @@ def test_an_env_that_raises_on_one_rank_ends_both():
 
 
 def test_spawned_ranks_hand_back_the_average():
-    run = launch(name="spawned", strategy="ddp_spawn")
-    assert run.returncode == 0, run.stderr
+    launch(name="spawned", strategy="ddp_spawn")
     saved = torch.load("spawned/epoch=1.ckpt", weights_only=True)
     toys.assert_identical(torch.load("spawned-rank0.pt")["state_dict"], saved["state_dict"])
 

@@ -30,6 +30,7 @@ def run_into(disaster, **options):
     fit(toy(make_env=make_env, **options), 3, callbacks=[ProfilerSuite(dirpath="profile")])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("num_workers", [0, 1])
 def test_an_env_that_raises_is_named_and_all_are_closed(num_workers):
     with pytest.raises(EnvError, match="OSError: the simulator is on fire") as caught:
@@ -42,6 +43,7 @@ def test_an_env_that_raises_is_named_and_all_are_closed(num_workers):
     assert (report.status, report.steps.count) == ("failed", 4)
 
 
+@pytest.mark.slow
 def test_a_worker_that_dies_is_named_and_the_others_close_their_envs():
     with pytest.raises(EnvError, match="worker died with exit code -9") as caught:
         run_into(die, num_workers=3)

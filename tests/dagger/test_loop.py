@@ -117,6 +117,7 @@ def test_beta_is_the_share_of_steps_that_the_oracle_takes():
     assert moves.count(toys.LEFT) / (len(moves) - moves.count(None)) == pytest.approx(0.8, abs=0.06)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["replay", "classic"])
 @pytest.mark.parametrize("envs", [{"num_envs": 1}, {"num_envs": 16}, {"num_envs": 3, "num_workers": 2}])
 def test_a_seed_gives_the_same_run_however_many_envs_and_workers(mode, envs):
@@ -190,6 +191,7 @@ def test_labels_are_safe_from_code_that_writes_actions_in_place(writer):
     assert_identical(buffer_of(module)["actions"][:, 0], buffer_of(module)["observations"])
 
 
+@pytest.mark.slow
 def test_dict_observations_and_continuous_actions():
     def make_env(env_id):
         env = gymnasium.make(env_id)
@@ -237,6 +239,7 @@ def test_the_mean_return_is_logged():
     assert metrics["dagger/episode_return"] == metrics["val/episode_return"] == -5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "count"),
     [
@@ -257,6 +260,7 @@ def test_an_env_that_never_sets_is_success_draws_one_warning_unless_there_is_a_w
     assert sum("info['is_success'], and there is no win_fn" in str(one.message) for one in caught) == count
 
 
+@pytest.mark.slow
 def test_profiling_leaves_the_run_as_it_was():
     plain, profiled = toy(val_episodes=1), toy(val_episodes=1)
     fit(plain)

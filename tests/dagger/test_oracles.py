@@ -64,6 +64,7 @@ ORACLES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("num_workers", [0, 2])
 @pytest.mark.parametrize("mode", ["replay", "classic"])
 @pytest.mark.parametrize("kind", ORACLES)
@@ -90,6 +91,7 @@ def test_the_policy_never_sees_what_a_privileged_oracle_does(kind):
     assert set(buffer_of(module)["actions"][:, 0].tolist()) == {LEFT, RIGHT}
 
 
+@pytest.mark.slow
 def test_an_oracle_made_from_the_env_lives_for_one_episode_in_its_worker():
     def make_oracle(env):
         seed, given = env.seed, []
@@ -106,6 +108,7 @@ def test_an_oracle_made_from_the_env_lives_for_one_episode_in_its_worker():
     assert fit(toy(make_oracle=make_oracle, num_workers=2)).callback_metrics["dagger/oracle_failures"] == 0
 
 
+@pytest.mark.slow
 def test_an_oracle_that_draws_random_numbers_in_a_worker_resumes_exactly():
     def make_oracle(env):
         return lambda observation, last_action: (random.random() + np.random.rand() + torch.rand(()).item() > 1.5) * 1
@@ -145,6 +148,7 @@ def test_a_batch_oracle_may_leave_single_states_unlabelled():
     assert (buffer_of(module)["observations"] > 0).all()
 
 
+@pytest.mark.slow
 def test_a_stable_baselines3_model_is_a_batch_oracle():
     model = pytest.importorskip("stable_baselines3").PPO("MlpPolicy", "CartPole-v1", seed=0, device="cpu")
 

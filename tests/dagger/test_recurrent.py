@@ -53,12 +53,14 @@ def recalling(**options):
     return toy(**{"policy": Lstm(), "recurrent": True, "seq_len": 5, "learning_rate": 0.03} | task | options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["replay", "classic"])
 def test_an_lstm_learns_what_only_a_memory_can(mode):
     module = recalling(mode=mode, val_episodes=12, grad_steps_per_iteration=30, seed_episodes=6)
     assert fit(module, 3).callback_metrics["val/win_rate"] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("num_workers", [0, 2])
 def test_each_episode_has_its_own_state_which_also_follows_the_oracles_steps(num_workers):
     seen = []
@@ -96,6 +98,7 @@ def test_an_episode_is_cut_into_consecutive_sequences_that_keep_its_unlabelled_s
     assert sequences["valid"].tolist() == [[True, False], [True, True], [True, False]]
 
 
+@pytest.mark.slow
 def test_it_resumes_exactly_with_workers():
     assert_resumes_exactly(lambda: recalling(mode="classic", num_workers=2, val_episodes=2))
 

@@ -26,6 +26,7 @@ def unbroken(callbacks=(), **options):
     return state_of(module)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"val_episodes": 2}, {"mode": "classic", "beta": "linear"}])
 @pytest.mark.parametrize(
     "when", [{"every_n_epochs": 1}, {"save_on_train_epoch_end": False}, {"every_n_train_steps": 2}]
@@ -46,6 +47,7 @@ def test_every_checkpoint_of_a_run_resumes_to_the_same_bits(when, options):
         assert collected(f"{path}.journal") == collected("unbroken")[2 + each * iterations :]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [4, 6])
 @pytest.mark.parametrize("saved_by", ["callback", "user"])
 @pytest.mark.parametrize("val_episodes", [0, 1])

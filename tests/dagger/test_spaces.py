@@ -23,6 +23,7 @@ def test_blackjacks_tuple_of_numbers_is_one_tensor():
     assert torch.equal(buffer["actions"][:, 0], (buffer["observations"][:, 0] < 17).long())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["replay", "classic"])
 def test_nested_observations_and_actions_are_learnt(mode):
     module = toys.nested_toy(mode=mode, replan_every=2, grad_steps_per_iteration=20, learning_rate=0.05, val_episodes=4)
@@ -49,6 +50,7 @@ def test_a_window_of_nested_actions_goes_on_while_the_learner_agrees_with_the_or
     assert torch.equal(buffer["valid"][:, 1], buffer["observations"][1]["position"][:, 0].abs() > 1)
 
 
+@pytest.mark.slow
 def test_a_batch_oracle_gives_nested_actions_and_the_run_resumes_exactly_with_workers():
     def oracle(observations):
         positions = observations[1]["position"]
@@ -68,6 +70,7 @@ def with_space(space, level="west"):
     return make_env
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("num_workers", [0, 1])
 @pytest.mark.parametrize(
     ("space", "message"),

@@ -40,6 +40,7 @@ def test_the_maze_is_a_sound_gymnasium_env():
     assert len({maze.reset(seed=seed) and maze._map.tobytes() for seed in range(20)}) == 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("level", MAZE_SIZES)
 def test_the_oracle_wins_every_maze(level):
     maze = make_level(level)
@@ -93,6 +94,7 @@ def test_a_plan_is_fully_unmasked_from_one_encoding(schedule, steps):
     assert calls == ["encode"] + ["denoise"] * min(steps, 8)
 
 
+@pytest.mark.slow
 def test_the_planner_resumes_to_the_same_bits_and_loads_alone():
     whole, resumed = small(), small()
     fit(whole, 2)
@@ -107,6 +109,7 @@ def test_a_function_among_the_options_stays_out_of_the_checkpoint():
     assert "beta" not in torch.load("run.ckpt", weights_only=True)["hyper_parameters"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true", "64-true"])
 def test_each_precision_trains(precision):
     module = small(collect_on_cpu=True, empty_cuda_cache=True)

@@ -1,11 +1,9 @@
-"""Small jobs with planted faults. Run as a module with their names, it forks them all from one import of torch."""
+"""Small jobs with planted faults. Run as a module with their names, it forks a process for each."""
 
 import contextlib
-import gc
 import inspect
 import os
 import signal
-import subprocess
 import sys
 import time
 import traceback
@@ -19,7 +17,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from lightning_prof import ProfilerSuite, phase, profile
-from tests.toys import ROOT, Toy, trainer
+from tests.processes import started
+from tests.toys import Toy, trainer
 
 FOREVER = 3600
 SLOW_S = 0.05
@@ -279,14 +278,8 @@ def long_plain_loop(rank):
 def running(*jobs, in_turn=False):
     """Each job works in a folder of its name, and prints to `output` there. All are killed at the end of the block."""
     names = [name for job in jobs for name, value in globals().items() if value is job]
-    command = [sys.executable, "-m", __name__, *["--in-turn"] * in_turn, *names]
-    process = subprocess.Popen(command, env={**os.environ, "PYTHONPATH": str(ROOT)}, start_new_session=True)
-    try:
-        yield process
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+    with started("-m", __name__, *["--in-turn"] * in_turn, *names):
+        yield
 
 
 def output_of(name, containing="", seconds=120):
@@ -316,13 +309,9 @@ def _fork(name):
 
 
 if __name__ == "__main__":
-    import torch._dynamo
-
     from lightning_prof.engine.output import Output
 
     Output._save_page = lambda self, report: None
-    # With twenty ranks on two CPUs, one collection of the forked heap holds a rank's GIL for longer than a hang takes.
-    gc.freeze()
     children = map(_fork, [name for name in sys.argv[1:] if name != "--in-turn"])
     for child in children if "--in-turn" in sys.argv else list(children):
         os.waitpid(child, 0)

@@ -38,7 +38,7 @@ HANGS = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.real_time
 def test_real_hangs_are_printed_once_and_are_findings(subtests):
     with running(*(getattr(jobs, name) for name in HANGS), jobs.evaluation_on_one_rank):
         for name, (rank, has_line, words) in HANGS.items():
@@ -148,6 +148,7 @@ def test_a_hang_that_is_interrupted_stays_in_the_report(clock, ending, is_kept):
     assert ("hang" in [one.kind for one in Report.load("profile").findings]) == is_kept
 
 
+@pytest.mark.real_sampler
 def test_a_thread_that_training_waits_for_gives_the_line(clock):
     release, seen = threading.Event(), []
 

@@ -10,7 +10,8 @@ import pytest
 from lightning_prof import Report
 from lightning_prof.cli.main import main
 from lightning_prof.report.schema import to_json
-from tests.toys import assert_sound, merged_from, profile, run_script
+from tests.processes import run_script
+from tests.toys import assert_sound, merged_from, profile
 
 SCRIPT = """
     import os, sys, time, torch
@@ -61,7 +62,7 @@ SCRIPT = """
 FOLDER = Path("logs/lightning_logs/version_0/profile")
 
 
-@pytest.mark.slow
+@pytest.mark.real_time
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn", "ddp_fork"])
 def test_the_slow_rank_is_named(strategy):
     printed = run_script(SCRIPT, strategy, "slow").stdout
@@ -81,7 +82,7 @@ def test_the_slow_rank_is_named(strategy):
     assert "rank_wait" in report.phases
 
 
-@pytest.mark.slow
+@pytest.mark.real_time
 def test_ranks_that_take_turns_are_found():
     run_script(SCRIPT, "ddp_fork", "turns")
     report = Report.load(FOLDER)
@@ -99,7 +100,7 @@ def test_no_shared_disk_is_needed():
 
 @pytest.mark.slow
 def test_what_ranks_saved_before_one_died_can_be_merged(capsys):
-    assert run_script(SCRIPT, "ddp_fork", "dies", check=False).returncode != 0
+    assert run_script(SCRIPT, "ddp_fork", "dies", status=None).returncode != 0
     assert Report.load(FOLDER / "report.json").status != "finished"
     assert main(["report", str(FOLDER), "--json"]) == 0
     merged = json.loads(capsys.readouterr().out)
@@ -109,7 +110,7 @@ def test_what_ranks_saved_before_one_died_can_be_merged(capsys):
 
 @pytest.mark.slow
 def test_a_rank_that_dies_at_the_end_is_not_waited_for_for_ever():
-    printed = run_script(SCRIPT, "ddp_fork", "dies_at_end", check=False).stdout
+    printed = run_script(SCRIPT, "ddp_fork", "dies_at_end", status=None).stdout
     assert Report.load(FOLDER / "report.json").unmeasured["ranks"].startswith("rank 1 saved no ending")
     assert "rank 1 saved no ending" in printed
 
@@ -132,6 +133,7 @@ def test_sharded_tensors_count_their_local_bytes():
     assert run_script(script).stdout.count("2000") == 2
 
 
+@pytest.mark.slow
 def test_merging_256_ranks(clock, capsys):
     one = profile(max_epochs=4)
     one.system.world_size = 256
@@ -157,6 +159,7 @@ def test_merging_256_ranks(clock, capsys):
     assert any(line.startswith("77 slow in gradient/forward") for line in lines)
 
 
+@pytest.mark.slow
 def test_a_large_job_keeps_its_outliers_and_its_spread(clock, capsys):
     one, count = profile(max_epochs=4), 16_384
     one.system.world_size = count

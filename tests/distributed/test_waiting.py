@@ -7,8 +7,6 @@ from tests.distributed import jobs
 from tests.distributed.jobs import SLOW_S, line_of, output_of, running
 from tests.toys import assert_sound
 
-pytestmark = pytest.mark.slow
-
 SLOW_IN = {
     "wait_for_buffers": "gradient/data",
     "wait_in_own_collective": "gradient/forward",
@@ -26,6 +24,7 @@ def report_of(name):
     return report
 
 
+@pytest.mark.real_time
 def test_the_slow_rank_is_named_and_the_wait_is_a_wait(subtests):
     with running(*(getattr(jobs, name) for name in SLOW_IN), in_turn=True):
         for name, path in SLOW_IN.items():
@@ -39,6 +38,7 @@ def test_the_slow_rank_is_named_and_the_wait_is_a_wait(subtests):
     assert [one.place.line for one in own if one.kind == "straggler"] == [line_of(jobs.wait_in_own_collective)]
 
 
+@pytest.mark.slow
 def test_ranks_that_share_a_batch_count_it_once():
     with running(jobs.fsdp_with_tensor_parallelism, jobs.one_share_for_both_ranks):
         for name, batches in {"fsdp_with_tensor_parallelism": 2, "one_share_for_both_ranks": 1}.items():
@@ -47,11 +47,13 @@ def test_ranks_that_share_a_batch_count_it_once():
             assert report.steps.samples_per_s == pytest.approx(2 * batches / slowest_s)
 
 
+@pytest.mark.slow
 def test_a_compiled_collective_stays_in_one_graph_and_torch_is_put_back():
     with running(jobs.compiled_collective):
         assert output_of("compiled_collective", "ENDED").count("GRAPHS 1 RESTORED True") == 2
 
 
+@pytest.mark.slow
 def test_many_synchronised_logs():
     with running(jobs.many_synchronised_logs):
         findings = report_of("many_synchronised_logs").findings

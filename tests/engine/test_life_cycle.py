@@ -18,7 +18,8 @@ from lightning_prof.engine.autosave import Autosave
 from lightning_prof.engine.job import job_name
 from lightning_prof.report import schema
 from lightning_prof.report.requests import Process
-from tests.plain.test_scripts import PLAIN, TORCHRUN, _process_state_is_restored, python, run, write  # noqa: F401
+from tests.plain.test_scripts import PLAIN, _process_state_is_restored, run, write  # noqa: F401
+from tests.processes import TORCHRUN, python
 from tests.toys import Toy, loader, trainer
 
 # It needs no torch, so many can start at once. It says where it saved, and holds the folder until its stdin closes.
@@ -173,7 +174,7 @@ def test_a_script_that_makes_no_fit_leaves_the_last_one_in_place(script):
 def test_a_script_that_is_killed_as_it_starts_leaves_no_stale_report(capsys):
     earlier = run(PLAIN)
     write(train="import os\nos.kill(os.getpid(), 9)")
-    python("-m", "lightning_prof", "run", "train.py", status=-9)
+    python("-m", "lightning_prof", "run", "train.py", status=-9, cold=True)
     assert main(["report", "profile"]) == 2
     assert "was killed before it did" in capsys.readouterr().err
     assert Report.load("profile/previous/1") == earlier

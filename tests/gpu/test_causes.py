@@ -3,6 +3,7 @@
 import gc
 import inspect
 import time
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -12,7 +13,6 @@ from torch import nn
 from lightning_prof import phase, profile
 from lightning_prof.report.findings import Change
 
-pytestmark = pytest.mark.slow
 SECONDS = 3.0
 BATCH_BYTES = 200 * 10**6
 
@@ -34,11 +34,18 @@ def real_gpu():
     )
 
 
-@pytest.fixture(params=["simulated", pytest.param("real", marks=pytest.mark.gpu)])
+REAL = pytest.param("real", marks=pytest.mark.gpu)
+
+
+@pytest.fixture(params=["sampled_cuda", REAL])
 def gpu(request):
     if request.param == "real":
         return real_gpu()
-    cuda = request.getfixturevalue("cuda_in_real_time")
+    cuda = request.getfixturevalue(request.param)
+    if request.param == "sampled_cuda":  # what the host takes to launch
+        cuda.clock.slow_down(nn.functional, "linear", 0.05)
+        cuda.clock.slow_down(torch.autograd, "backward", 0.2)
+        cuda.clock.slow_down(torch.optim.SGD, "_init_group", 0.1)
     tensors = {"pageable": cuda.tensor(BATCH_BYTES), "pinned": cuda.tensor(BATCH_BYTES // 100, pinned=True)}
     return SimpleNamespace(device="cpu", kernel=cuda.launch, ms=1, value=cuda.tensor(), **tensors)
 
@@ -80,6 +87,13 @@ def collects(gpu):
     gc.collect()
 
 
+def leaves_garbage_and_collects(gpu):
+    garbage = type("Garbage", (list,), {"__del__": staticmethod(partial(time.sleep, 0.05))})()
+    garbage.append(garbage)
+    del garbage
+    gc.collect()
+
+
 def reads_the_loss(gpu):
     gpu.value.item()
 
@@ -99,13 +113,9 @@ def test_the_host_may_work_or_wait_while_the_gpu_is_busy(gpu, work):
     assert report.gpu.idle_s < 0.1 * SECONDS
 
 
-@pytest.mark.usefixtures("many_objects")
 @pytest.mark.parametrize("sample_stacks", [True, False])
 def test_garbage_collection_behind_a_busy_gpu_costs_nothing(gpu, sample_stacks):
-    began = time.perf_counter()
-    gc.collect()
-    step_ms = int(3000 * (time.perf_counter() - began))
-    report = train(gpu, collects, kernel_ms=step_ms, step_ms=min(step_ms, 250), sample_stacks=sample_stacks)
+    report = train(gpu, leaves_garbage_and_collects, kernel_ms=150, step_ms=150, sample_stacks=sample_stacks)
     assert (report.gc_s > 0.5, report.findings) == (True, [])
 
 
@@ -117,6 +127,7 @@ def another_gc_callback():
     gc.callbacks.remove(callback)
 
 
+@pytest.mark.parametrize("gpu", [pytest.param("cuda_in_real_time", marks=pytest.mark.real_time), REAL], indirect=True)
 @pytest.mark.usefixtures("many_objects", "another_gc_callback")
 def test_garbage_collection_that_the_gpu_waits_for(gpu):
     the_finding(train(gpu, collects, kernel_ms=1, step_ms=150), "gc_pause", collects)
@@ -156,7 +167,7 @@ def test_a_gradient_hook_that_starves_the_gpu(gpu):
 
 
 def test_launches_are_the_limit(gpu):
-    finding = the_finding(train(gpu, kernel_ms=0, layers=200, step_ms=15), "gpu_idle")
+    finding = the_finding(train(gpu, kernel_ms=0, layers=200, step_ms=30), "gpu_idle")
     assert (finding.place, "torch.compile" in finding.advice) == (None, True)
 
 

@@ -99,6 +99,7 @@ def test_a_failed_run_is_saved_before_its_capture_waits_for_the_device(cuda, mon
     assert saved == ["a bad batch"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("drift", [-1e-4, 1e-4])
 def test_clocks_that_drift_apart_neither_hide_idle_time_nor_make_it_up(cuda, monkeypatch, drift):
     event = type(cuda.Event(True))
@@ -125,7 +126,7 @@ def test_marks_in_backward_are_kept(cuda, autograd_thread):
     assert (marked.calls, marked.total_s, marked.device_s) == (10, ms(30), ms(30))
 
 
-def test_a_stall_in_backward_has_its_line(cuda_in_real_time):
+def test_a_stall_in_backward_has_its_line(sampled_cuda):
     def hook(gradient):
         time.sleep(0.8 if module.global_step == 20 else 0)
 

@@ -14,7 +14,8 @@ from lightning_prof import ProfilerSuite, Report, TraceCapture, phase
 from lightning_prof._errors import InputError
 from lightning_prof.report.schema import to_json
 from tests.masking.keys import HEX, drawn, leaks
-from tests.toys import Toy, loader, profile, profiler_warnings, run_script, spend, trainer
+from tests.processes import python, run_script
+from tests.toys import Toy, loader, profile, profiler_warnings, spend, trainer
 
 TOKEN = "hf" + "_" + drawn(34)
 
@@ -158,11 +159,10 @@ def test_a_careless_script_leaks_nothing(loop, tmp_path):
     environment |= {"SERVICE_TOKEN": secrets["in_environment"]}
     source = COMMON + (WITH_A_TRAINER if loop == "trainer" else PLAIN)
     if loop == "trainer":
-        result = run_script(source.format(**secrets), environment=environment, check=False)
+        result = run_script(source.format(**secrets), environment=environment, status=None)
     else:
         Path("plain.py").write_text(source.format(**secrets))
-        command = "from lightning_prof.cli.main import main; main(['run', 'plain.py'])"
-        result = run_script(command, environment=environment, check=False)
+        result = python("-m", "lightning_prof", "run", "plain.py", environment=environment, status=None)
 
     report = Report.load("profile")
     assert report.error.message == "refused Namespace(api_key='***') ***"

@@ -20,7 +20,8 @@ from lightning_prof import CallGraph, ProfilerSuite, Report, TraceCapture, phase
 from lightning_prof.loops.plain.steps import StepTracker
 from tests import toys
 from tests.plain.toys import STEP_MS, parts, plain_ms, train
-from tests.toys import assert_sound, loader, ms, one_warning, own_ms, run_script, spend, weights
+from tests.processes import run_script
+from tests.toys import assert_sound, loader, ms, one_warning, own_ms, spend, weights
 
 pytestmark = pytest.mark.usefixtures("clock")
 
@@ -115,7 +116,7 @@ def test_sigterm_leaves_a_report_and_still_kills():
         from tests.plain.test_profile import fitted
         fitted(after_step=lambda step: step == 6 and os.kill(os.getpid(), signal.SIGTERM))
     """
-    assert run_script(script, check=False).returncode == -signal.SIGTERM
+    run_script(script, status=-signal.SIGTERM)
     assert (Report.load("profile").status, Report.load("profile").error.step) == ("interrupted", 6)
 
 

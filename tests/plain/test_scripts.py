@@ -1,7 +1,5 @@
 """`lightning-prof run` on scripts that have no Trainer."""
 
-import os
-import subprocess
 import sys
 import textwrap
 from pathlib import Path
@@ -13,6 +11,7 @@ from lightning_prof.cli.main import main
 from lightning_prof.loops.command_options import RUN_OPTIONS
 from tests.plain.test_profile import torch_state
 from tests.plain.toys import plain_ms, validation_ms
+from tests.processes import TORCHRUN, python
 from tests.toys import ROOT, assert_sound, own_ms
 
 PLAIN = """
@@ -56,13 +55,13 @@ for iteration in range(3):
         train(model, optimizer, torch.ones(2, 4))
     evaluate()
 """
-TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
 
 
 @pytest.fixture(autouse=True)
 def _process_state_is_restored(monkeypatch, clock):
     for name in ("LIGHTNING_PROF", RUN_OPTIONS):
-        monkeypatch.setenv(name, "{}")
+        monkeypatch.setenv(name, "")  # so that it is put back after `run` has set it
+        monkeypatch.delenv(name)
     monkeypatch.setattr(sys, "argv", list(sys.argv))
     monkeypatch.setattr(sys, "path", list(sys.path))
     before = torch_state()
@@ -86,15 +85,6 @@ def run(source, *flags):
     assert_sound(report)
     assert report.warnings == []
     return report
-
-
-def python(*arguments, status=0):
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo"}
-    for name in ("LIGHTNING_PROF", RUN_OPTIONS):
-        environment.pop(name, None)
-    result = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True, timeout=240)
-    assert result.returncode == status, result.stdout + result.stderr
-    return result
 
 
 def test_a_plain_script():
@@ -268,8 +258,8 @@ def test_a_script_is_the_same_to_the_bit_and_imports_torch_itself():
         sys.exit(7)
     """
     write(train=script)
-    bare = python("train.py", "-x", status=7).stdout
-    assert python("-m", "lightning_prof", "run", "train.py", "-x", status=7).stdout.startswith(bare)
+    bare = python("train.py", "-x", status=7, cold=True).stdout
+    assert python("-m", "lightning_prof", "run", "train.py", "-x", status=7, cold=True).stdout.startswith(bare)
     assert Report.load("profile").steps.count == 10
 
 
@@ -289,7 +279,8 @@ def test_a_script_sees_and_ends_as_under_python(target, ending, status):
     """
     write(mine_job=textwrap.dedent(script) + ending)
     bare, profiled = (
-        python(*command, *target, "-m", "x", status=status) for command in ([], ["-m", "lightning_prof", "run"])
+        python(*command, *target, "-m", "x", status=status, cold=True)
+        for command in ([], ["-m", "lightning_prof", "run"])
     )
     assert (profiled.stdout, profiled.stderr.splitlines()[-1]) == (bare.stdout, bare.stderr.splitlines()[-1])
 
@@ -301,7 +292,7 @@ def test_a_script_whose_first_import_is_a_mark():
         + AGENT.replace("def evaluate", "@phase('validation')\ndef evaluate")
         + LEARN
     )
-    python("-m", "lightning_prof", "run", "train.py")
+    python("-m", "lightning_prof", "run", "train.py", cold=True)
     assert (Report.load("profile").steps.count, Report.load("profile").phases["validation"].calls) == (12, 3)
 
 
@@ -330,7 +321,7 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.slow
+@pytest.mark.real_time
 @pytest.mark.parametrize(
     "command",
     [

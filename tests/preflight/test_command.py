@@ -76,11 +76,13 @@ def test_the_loader_says_where_the_samples_are(command):
     assert command({"model": "tests.preflight.modules.TimeFirst"})["batch_size"] == 2
 
 
+@pytest.mark.slow
 def test_a_module_that_combines_its_own_loaders(command):
     one, two = (command({"model": f"tests.preflight.modules.{name}"}) for name in ("SelfFed", "Combining"))
     assert (two["batch_size"], two["flops_per_step"]) == (2, 2 * one["flops_per_step"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("override", "message"),
     [
@@ -110,6 +112,7 @@ def test_a_full_fine_tune(command):
     assert result["tokens_per_s"][0] == pytest.approx(64 * result["samples_per_s"][0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("quantization", "bytes_each"), [("none", 2), ("8bit", 1.03), ("4bit", 0.5625)])
 def test_lora_and_quantization(command, quantization, bytes_each):
     result = command(short_config(), LORA, f"quantization={quantization}")
@@ -121,12 +124,14 @@ def test_lora_and_quantization(command, quantization, bytes_each):
     assert any("version 0.41" in line for line in result["modelled"]) == (quantization == "4bit")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "bytes_each"), [("AdamW8bit", 2.05), ("adamw_torch_fused", 8), ("SGD", 0)])
 def test_optimizers(command, name, bytes_each):
     result = command(short_config(), f"optimizer={name}", "precision=32")
     assert result["memory"]["optimizer_bytes"] == pytest.approx(bytes_each * PARAMETERS, rel=0.01)
 
 
+@pytest.mark.slow
 def test_checkpointing_trades_memory_for_flops(command):
     plain, saved = (command(short_config(), f"gradient_checkpointing='{flag}'") for flag in ("no", "Yes"))
     assert saved["memory"]["activations_bytes"] < plain["memory"]["activations_bytes"] / 2
@@ -141,11 +146,13 @@ def test_an_automatic_batch_size(command):
     assert command(short_config(), "batch_size=auto")["batch_size"] == 1
 
 
+@pytest.mark.slow
 def test_numbers_as_people_type_them(command):
     typed = command(short_config(), "batch_size='2'", "seq_len=64.0", "precision=BF16-True", "quantization=no")
     assert typed == command(short_config())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("override", "message"),
     [
@@ -230,8 +237,9 @@ COUNTED = {
 }
 
 
-@pytest.mark.parametrize("tied", [False, pytest.param(True, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("kind", ["t5", *(pytest.param(kind, marks=pytest.mark.slow) for kind in list(COUNTED)[1:])])
+@pytest.mark.slow
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("kind", COUNTED)
 def test_parameters_are_those_that_transformers_loads(command, kind, tied):
     task, shape = COUNTED[kind]
     values = {"model_type": kind, **shape, "tie_word_embeddings": tied}

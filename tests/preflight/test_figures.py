@@ -44,6 +44,7 @@ def test_cuda_dropout_keeps_a_byte_an_element():
     assert activations(0.5) - activations(0.0) == 1024 * WIDTH
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "16-mixed", "16-true"])
 @pytest.mark.parametrize("checkpointed", [False, True])
 def test_cuda_attention_never_holds_the_scores(precision, checkpointed):
@@ -99,6 +100,7 @@ def test_the_verdict_includes_the_allowance():
     assert (result.fits, result.recommended_batch_size) == (False, None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("given", [1, 50_000])
 def test_the_recommended_batch_is_the_largest_that_is_not_marginal(given):
     module = Stepper(network=stack(2))
@@ -109,6 +111,7 @@ def test_the_recommended_batch_is_the_largest_that_is_not_marginal(given):
     assert f"batch size {best:,}" in [remedy.change for remedy in above.remedies if remedy.verdict == "fits"]
 
 
+@pytest.mark.slow
 def test_the_verdict_is_marginal_while_the_capacity_is_inside_the_range():
     with torch.device("meta"):
         module, batch = Stepper(network=nn.Linear(2**14, 2**14)), torch.ones(1, 2**14)
@@ -127,6 +130,7 @@ def test_a_formula_widens_the_range():
     assert "widened for a formula" in two.modelled[0]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.__version__ < "2.9", reason="CUDA has no fused kernel for it")
 @pytest.mark.parametrize("precision", ["32-true", "bf16-true"])
 def test_cuda_rms_norm_keeps_no_more_than_layer_norm(precision):
@@ -173,6 +177,7 @@ def test_validation_that_cannot_be_traced_is_reported():
     assert any(line.startswith("Validation, which could not be traced at") for line in result.left_out)
 
 
+@pytest.mark.slow
 def test_each_remedy_has_the_figure_of_its_own_run():
     module, batch = Stepper(network=stack(4)), rows(8192)
     result = estimate(module, batch, gpu="1GB")
@@ -199,6 +204,7 @@ def test_shallow_copies_give_the_whole_models_figures_or_are_not_used(monkeypatc
     assert quick.remedies == slow.remedies
 
 
+@pytest.mark.slow
 def test_several_devices():
     with torch.device("meta"):
         module = Stepper(network=stack(8, 1024))
@@ -212,6 +218,7 @@ def test_several_devices():
     assert fsdp.peak_bytes == pytest.approx(one.peak_bytes / 4 + 3 * weights / 8, rel=0.001)
 
 
+@pytest.mark.slow
 def test_sharding_is_offered_on_the_fewest_gpus_that_are_enough():
     with torch.device("meta"):
         module, batch = Stepper(network=stack(8, 4096)), torch.ones(1, 4096)
@@ -228,6 +235,7 @@ def speed(gpu, precision, width=8192, samples=65536):
     return result
 
 
+@pytest.mark.slow
 def test_large_products_run_at_a_share_of_the_peak():
     for precision, peak in (("bf16-true", 312e12), ("32-true", 19.5e12)):
         result = speed("a100", precision)
@@ -236,11 +244,13 @@ def test_large_products_run_at_a_share_of_the_peak():
         assert high / low <= 2
 
 
+@pytest.mark.slow
 def test_a_small_batch_is_bound_by_bandwidth():
     fast, slow = (speed(gpu, "bf16-true", 32768, 1).samples_per_s.low for gpu in ("a100", "a100_40gb"))
     assert fast / slow == pytest.approx(2039 / 1555)
 
 
+@pytest.mark.slow
 def test_a_missing_peak_gives_no_speed_and_says_why():
     result = speed("t4", "bf16-true", samples=8)
     assert result.samples_per_s is None
@@ -271,6 +281,7 @@ def test_integers_are_tokens_only_when_embedded_as_a_sequence(step, tokens):
     assert (rates.tokens_per_s and round(rates.tokens_per_s.low / rates.samples_per_s.low)) == tokens
 
 
+@pytest.mark.slow
 def test_accumulation_spreads_the_optimizers_launches():
     def fastest(batches):
         module = Stepper(network=nn.Linear(2, 2))

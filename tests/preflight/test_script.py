@@ -53,6 +53,7 @@ def command(capsys, without_sandbox):
     return run
 
 
+@pytest.mark.slow
 def test_a_trainer_gives_its_module_batch_precision_and_strategy(command):
     script = """
     trainer = L.Trainer(
@@ -104,12 +105,14 @@ def test_a_validation_loader_that_fails_is_left_out(command):
     assert command(script)["left_out"][-1].startswith("Validation, whose first batch could not be loaded at")
 
 
+@pytest.mark.slow
 def test_a_script_with_lightning_cli(command):
     script = "from lightning.pytorch.cli import LightningCLI\nLightningCLI(SelfFed, seed_everything_default=0)"
     result = command(script, arguments=["fit", "--trainer.accelerator=gpu", "--trainer.devices=2", "--model.depth=1"])
     assert (result["devices"], result["strategy"], result["batch_size"]) == (2, "ddp", 2)
 
 
+@pytest.mark.slow
 def test_a_plain_loop_has_the_peak_of_its_real_run(command):
     result = command("device = 'cuda'" + LOOP, "--gpu", "cpu")
     names = {"device": "cpu"}
@@ -121,6 +124,7 @@ def test_a_plain_loop_has_the_peak_of_its_real_run(command):
     assert result["recommended_batch_size"] > 512
 
 
+@pytest.mark.slow
 def test_a_plain_loop_with_autocast_accumulation_and_a_first_test(command):
     script = """
     model = torch.compile(nn.Linear(WIDTH, WIDTH, bias=False).cuda())
@@ -178,6 +182,7 @@ def test_a_plain_loop_whose_model_needs_true_values(command):
     assert "real CPU tensors" in command(script)["traced"][0]
 
 
+@pytest.mark.slow
 def test_a_language_model_in_a_plain_loop_is_resized_with_its_flattened_labels(command):
     script = """
     model = nn.Sequential(nn.Embedding(50, 8), nn.Linear(8, 50)).cuda()

@@ -180,6 +180,7 @@ def test_a_real_tensor_that_weights_wrote_to_is_not_trusted():
     assert "take their upper bound" in traced(Stepper(step)).modelled[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [torchmetrics.AUROC, torchmetrics.AveragePrecision, torchmetrics.CalibrationError])
 def test_metrics_that_keep_lists(kind):
     class Measured(Stepper):
@@ -214,6 +215,7 @@ def test_mixup():
     assert traced(Stepper(step)).memory.gradients_bytes == WEIGHT_BYTES
 
 
+@pytest.mark.slow
 def test_time_first_batches():
     first = traced(Stepper(), torch.ones(4, 50, WIDTH), gpu="t4")
     second = traced(Stepper(), torch.ones(50, 4, WIDTH), gpu="t4", batch_size=4)
@@ -267,6 +269,7 @@ def test_the_older_package():
     assert traced(Legacy()).peak_bytes == traced(Stepper()).peak_bytes
 
 
+@pytest.mark.slow
 def test_compiled_modules_are_traced_eagerly():
     expected = traced(Stepper()).peak_bytes
     inner = Stepper(network=torch.compile(nn.Linear(WIDTH, WIDTH, bias=False), backend="eager"))
@@ -281,6 +284,7 @@ def test_reparametrized_layers(wrap):
     assert result.memory.gradients_bytes == pytest.approx(WEIGHT_BYTES, rel=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["SGD", "Adagrad", "Adafactor", "RMSprop", "NAdam", "LBFGS"])
 def test_optimizers(optimizer):
     result = traced(Stepper(optimizer=getattr(torch.optim, optimizer)))

@@ -26,6 +26,7 @@ def is_weightless(result):
     return "no values" in result.traced[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "select",
     [
@@ -82,6 +83,7 @@ def test_the_range_of_a_bound_holds_the_real_peak():
     assert result.peak_range_bytes.low < measured < 0.7 * result.peak_bytes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lengths", [[5, 4, 2], [2, 5, 4]])
 def test_packed_sequences_of_any_batch_size(lengths):
     def step(module, batch):
@@ -97,6 +99,7 @@ def test_packed_sequences_of_any_batch_size(lengths):
     assert result.recommended_batch_size > 100
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("batch", "step"),
     [
@@ -169,6 +172,7 @@ def needs_values(module, batch):
     return F.scaled_dot_product_attention(heads, heads, heads).square().mean()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", "meta"])
 def test_a_step_that_needs_true_values_is_run_on_small_batches(device):
     with torch.device(device):

@@ -1,8 +1,6 @@
 """Goodput, restarts, what a finding costs, and what a sweep prints."""
 
 import json
-import os
-import subprocess
 import sys
 import textwrap
 import time
@@ -19,7 +17,8 @@ from lightning_prof import CallGraph, ProfilerSuite, Report, phase
 from lightning_prof.analysis.runs import list_runs
 from lightning_prof.cli.main import main
 from lightning_prof.hardware import host
-from tests.toys import MS, ROOT, STEP_MS, Toy, loader, merged_from, ms, profile, run_script, spend, trainer
+from tests.processes import python, run_script
+from tests.toys import MS, STEP_MS, Toy, loader, merged_from, ms, profile, spend, trainer
 
 WORK_MS = STEP_MS - 1  # of a step, without its wait for data
 on_the_clock = pytest.mark.usefixtures("clock")
@@ -73,7 +72,7 @@ class TestGoodput:
 def test_the_age_of_a_real_process():
     began = time.monotonic()
     source = "import time; time.sleep(0.3); from lightning_prof.hardware import host; print(host.process_age_s())"
-    age_s = float(run_script(source).stdout)
+    age_s = float(run_script(source, cold=True).stdout)
     assert 0.3 <= age_s <= time.monotonic() - began + 0.02 < host.process_age_s()  # the system counts in 10 ms
 
 
@@ -202,18 +201,7 @@ def test_the_flags_of_run_reach_a_script_that_has_its_own_suite():
         profile(suite=ProfilerSuite())
     """
     Path("train.py").write_text(textwrap.dedent(source))
-    command = [
-        sys.executable,
-        "-m",
-        "lightning_prof",
-        "run",
-        "--total-steps",
-        "500",
-        "--price-per-hour",
-        "3",
-        "train.py",
-    ]
-    subprocess.run(command, env={**os.environ, "PYTHONPATH": str(ROOT)}, check=True)
+    python("-m", "lightning_prof", "run", "--total-steps", "500", "--price-per-hour", "3", "train.py")
     report = Report.load("profile")
     assert (report.progress.total_steps, report.settings.price_per_hour) == (500, 3)
 

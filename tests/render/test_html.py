@@ -19,13 +19,13 @@ from tests.analysis.test_stored_reports import SCHEMA_1
 from tests.render.test_console import ODD_NAMES, Odd
 from tests.toys import Toy, loader, profile, spend
 
-pytestmark = [pytest.mark.usefixtures("clock"), pytest.mark.page]
+pytestmark = [pytest.mark.usefixtures("sampled_clock"), pytest.mark.page]
 BROWSER = next(filter(None, map(shutil.which, ("chromium", "google-chrome", "chromium-browser"))), None)
 
 
 class Sampled(Odd):
     def on_fit_start(self):
-        time.sleep(0.2)  # The sampler runs in real time, and without samples the page has no flamegraph.
+        time.sleep(0.2)  # without samples, the page has no flamegraph
 
 
 def test_the_page_is_whole_in_itself_and_links_its_captures():

@@ -76,6 +76,7 @@ def panel_keys(value):
 
 
 @pytest.mark.slow
+@pytest.mark.real_sampler
 def test_a_run_gets_everything_that_the_dashboard_shows(monkeypatch, capsys):
     monkeypatch.setattr(engine, "clock", lambda: CLOCK.spend(1e-4) or CLOCK.now)  # so that no phase is empty
     loggers = [WandbLogger(project="p"), CSVLogger("csv"), TensorBoardLogger("tb")]

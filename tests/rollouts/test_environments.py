@@ -17,7 +17,8 @@ import lightning_prof
 from lightning_prof import PhaseBreakdown, ProfilerSuite, Report, count, phase
 from lightning_prof.analysis.rollouts import RolloutFigures
 from tests.plain.toys import parts, plain_ms, train
-from tests.toys import Toy, assert_sound, loader, own_ms, profile, run_script, spend, toy_ms, weights
+from tests.processes import python, run_script
+from tests.toys import Toy, assert_sound, loader, own_ms, profile, spend, toy_ms, weights
 
 pytestmark = [
     pytest.mark.usefixtures("clock"),
@@ -310,8 +311,7 @@ print("gymnasium" in sys.modules)
 )
 def test_under_run(options, arguments, env_steps):
     Path("plays.py").write_text(SCRIPT)
-    command = ["run", *options, "plays.py", *arguments]
-    result = run_script(f"from lightning_prof.cli.main import main\nmain({command})")
+    result = python("-m", "lightning_prof", "run", *options, "plays.py", *arguments)
     assert result.stdout.startswith(str(bool(arguments)))
     assert totals(Report.load("profile")).get("env_steps", 0) == env_steps
 
@@ -333,8 +333,8 @@ def test_two_ranks_sum_their_steps():
                     Walk().step(Policy()(torch.zeros(4)))
                 return self.loss(batch)
 
-        trainer(ProfilerSuite(dirpath="out"), strategy="ddp", devices=2, limit_val_batches=0).fit(Dqn(), loader())
+        trainer(ProfilerSuite(dirpath="out"), strategy="ddp_fork", devices=2, limit_val_batches=0).fit(Dqn(), loader())
     """
-    run_script(source, environment={"GLOO_SOCKET_IFNAME": "lo"})
+    run_script(source)
     report = Report.load("out")
     assert (totals(report)["env_steps"], report.rollouts.policy_calls, report.rollouts.updates) == (15, 5, 5)

@@ -14,9 +14,11 @@ from collections import Counter
 from contextlib import closing, contextmanager, suppress
 from statistics import median
 
+import lightning.pytorch as pl
 import pytest
 import torch
 
+from lightning_prof import ProfilerSuite
 from lightning_prof._atomic import at_once
 from lightning_prof._errors import Guard
 from lightning_prof.collectors.lines.arithmetic import judge
@@ -27,7 +29,8 @@ from lightning_prof.report.lines import Place
 from lightning_prof.sampling.sampler import Sampler
 from lightning_prof.sampling.sites import Site
 from lightning_prof.sampling.ticks import Schedule
-from tests.toys import run_script
+from tests.processes import run_script
+from tests.toys import Toy, loader, trainer
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="threads' states come from /proc")
 
@@ -35,7 +38,7 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="threads' states c
 @contextmanager
 def sampling(gap_s=0.002):
     sampler = Sampler(Guard())
-    sampler._schedule = Schedule(gap_s, 1, gap_s)
+    sampler._schedule = Schedule(gap_s, 1, gap_s, time.perf_counter())
     sampler.start()
     try:
         yield sampler
@@ -67,6 +70,7 @@ def nap():
     time.sleep(0.004)
 
 
+@pytest.mark.real_time
 def test_python_is_not_blamed_on_the_tensor_operation_after_it():
     """A thread that waited its turn for the GIL would never be seen in the loop."""
     spent = Counter()
@@ -82,8 +86,8 @@ def test_python_is_not_blamed_on_the_tensor_operation_after_it():
     assert seen > spent[python_loop] / spent.total() / 2
 
 
+@pytest.mark.real_time
 @on_linux
-@pytest.mark.slow
 def test_computing_is_told_from_waiting():
     samples = repeat(lambda: (python_loop(), product(), nap()), samples=800)
     usual = [Counter(one.state for one in inside(samples, part) if one.state) for part in (python_loop, product, nap)]
@@ -91,6 +95,7 @@ def test_computing_is_told_from_waiting():
     assert usual[1].most_common(1)[0][0] == "native"
 
 
+@pytest.mark.real_time
 def test_a_long_call_that_holds_the_gil_gets_all_its_time():
     def hold(usleep=ctypes.PyDLL(None).usleep):  # noqa: B008
         usleep(300_000)
@@ -108,6 +113,7 @@ def test_a_long_call_that_holds_the_gil_gets_all_its_time():
     assert median(seconds_seen() for _ in range(5)) > 0.15
 
 
+@pytest.mark.real_time
 @on_linux
 def test_the_awaited_thread_is_seen_and_an_idle_one_is_not():
     batches, is_done = queue.Queue(1), threading.Event()
@@ -259,6 +265,7 @@ def test_a_sample_after_a_call_that_held_the_gil_was_held_up():
     assert max(samples, key=lambda sample: sample.seconds).was_held_up
 
 
+@pytest.mark.real_time
 @on_linux
 @pytest.mark.parametrize(("computes", "expected"), [(True, "python"), (False, "waiting")])
 def test_a_probe_that_looks_late_tells_python_from_the_wait_after_it(computes, expected):
@@ -285,3 +292,26 @@ def test_a_probe_that_looks_late_tells_python_from_the_wait_after_it(computes, e
         return state
 
     assert Counter(filter(None, (probed() for _ in range(9)))).most_common(1)[0][0] == expected
+
+
+def test_an_error_in_prepare_data_leaves_no_thread_even_if_another_callback_fails_too():
+    class Data(pl.LightningDataModule):
+        def prepare_data(self):
+            raise OSError("no network")
+
+        def train_dataloader(self):
+            return loader(1)
+
+    class Fails(pl.Callback):
+        def on_exception(self, *_):
+            raise KeyError("alert")
+
+    with pytest.raises(OSError, match="no network"):
+        trainer(ProfilerSuite()).fit(Toy(), Data())
+    assert "lightning_prof sampler" not in [thread.name for thread in threading.enumerate()]
+    with pytest.raises(KeyError):
+        trainer(Fails(), ProfilerSuite()).fit(Toy(), Data())
+    for thread in threading.enumerate():
+        if thread.name == "lightning_prof sampler":
+            thread.join(30)
+            assert not thread.is_alive()

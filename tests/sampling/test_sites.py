@@ -20,10 +20,11 @@ from lightning_prof.sampling.sites import SiteReader
 from lightning_prof.sampling.stacks import Stack, read_stack
 
 ROWS = torch.ones(4, 4)
+NAMES = ["record"]
 LAYER = torch.nn.Sequential(torch.nn.Linear(4, 4))
 
 
-def site_inside(function, builtin):
+def site_inside(function, builtin, is_late=False):
     """The site at which `function` first calls the built-in of that name."""
     stacks = []
 
@@ -31,7 +32,8 @@ def site_inside(function, builtin):
         if event == "c_call" and called.__name__ == builtin:
             stack = read_stack(threading.get_ident(), ("site_inside",))
             ours = stack.codes.index(note.__code__) + 1
-            stacks.append(Stack(stack.codes[ours:], stack.offsets[ours:], frame.f_globals.get("__name__")))
+            module = frame.f_globals.get("__name__")
+            stacks.append(Stack(stack.codes[ours:], stack.offsets[ours:], module, is_late=is_late))
 
     sys.setprofile(note)
     try:
@@ -66,6 +68,31 @@ def site_inside(function, builtin):
 def test_what_a_line_calls_and_its_kind(function, builtin, call, kind):
     site = site_inside(function, builtin)
     assert (site.call, site.kind, site.place.line) == (call, kind, function.__code__.co_firstlineno)
+
+
+def searches_and_appends(kept=[]):  # noqa: B006
+    if "a" not in NAMES:
+        kept.append("a")
+
+
+def searches_and_adds(kept=set()):  # noqa: B006
+    if "a" not in NAMES:
+        kept.add("a")
+
+
+def searches_before_a_tensor():
+    is_known = "a" in NAMES or "b" in NAMES
+    return torch.full((2,), is_known)
+
+
+@pytest.mark.parametrize(
+    ("function", "builtin"),
+    [(searches_and_appends, "append"), (searches_and_adds, "add"), (searches_before_a_tensor, "full")],
+)
+def test_a_late_sample_belongs_to_the_search_before_it(function, builtin):
+    search = function.__code__.co_firstlineno + 1
+    late, punctual = site_inside(function, builtin, is_late=True), site_inside(function, builtin)
+    assert (late.place.line, late.call, punctual.place.line) == (search, "operator.contains", search + 1)
 
 
 def test_a_metric_is_no_layer_although_it_is_a_module():

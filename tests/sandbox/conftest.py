@@ -88,9 +88,8 @@ class Machine:
 
 @pytest.fixture(params=["this_user", pytest.param("ordinary_user", marks=pytest.mark.slow)])
 def machine(request):
-    if request.param == "ordinary_user" and os.geteuid() != 0:
-        pytest.skip("this user is an ordinary one")
+    is_another_user = request.param == "ordinary_user" and os.geteuid() == 0
     if sys.platform != "linux":
         pytest.skip("needs Linux")
     with tempfile.TemporaryDirectory() as root:  # pytest's own folders are closed to other users
-        yield Machine(Path(root).resolve(), os.geteuid() if request.param == "this_user" else ORDINARY_USER)
+        yield Machine(Path(root).resolve(), ORDINARY_USER if is_another_user else os.geteuid())

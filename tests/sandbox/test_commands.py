@@ -49,7 +49,12 @@ class Careless(SelfFed):
     def prepare_data(self):
         open("train.log", "w").close()
 """
-SYSTEMS = [("overlay", []), ("landlock", []), ("neither", ["--allow-writes"])]
+OPTIONS = {"overlay": [], "landlock": [], "neither": ["--allow-writes"]}
+
+
+def on_each_system(*users):
+    """Between them, the two commands meet each system as each user."""
+    return pytest.mark.parametrize(("system", "machine"), list(zip(OPTIONS, users, strict=True)), indirect=["machine"])
 
 
 def command(machine, system, *arguments):
@@ -58,19 +63,19 @@ def command(machine, system, *arguments):
     return machine.run_unchanged(system, "-m", "lightning_prof", *arguments)
 
 
-@pytest.mark.parametrize(("system", "options"), SYSTEMS)
-def test_estimate_answers_and_changes_nothing(machine, system, options):
+@on_each_system("ordinary_user", "this_user", "ordinary_user")
+def test_estimate_answers_and_changes_nothing(machine, system):
     machine.write("project/__main__.py", SCRIPT)
-    done = command(machine, system, "estimate", "--json", "--gpu", "a100", *options, "-m", "project", "--own")
+    done = command(machine, system, "estimate", "--json", "--gpu", "a100", *OPTIONS[system], "-m", "project", "--own")
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)["parameters"] == 9
     assert done.stderr.endswith("saved ['--own']\n")
 
 
-@pytest.mark.parametrize(("system", "options"), SYSTEMS)
-def test_tune_answers_and_changes_nothing(machine, system, options):
+@on_each_system("this_user", "ordinary_user", "this_user")
+def test_tune_answers_and_changes_nothing(machine, system):
     machine.write("train.py", SCRIPT)
-    done = command(machine, system, "tune", "--json", "--only", "pin_memory", *options, "train.py")
+    done = command(machine, system, "tune", "--json", "--only", "pin_memory", *OPTIONS[system], "train.py")
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)["verdict"] == "nothing_helped"
 

@@ -71,6 +71,7 @@ def in_a_shell(command):
     return f"import os\nprint(os.system({command!r}))"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("system", "options", "protection"),
     [
@@ -98,6 +99,7 @@ def test_under_an_overlay_other_programs_write_freely(machine, system):
     assert (done.stdout, done.stderr) == ("0\n", "OVERLAY")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", NATIVE_WRITES.values(), ids=NATIVE_WRITES)
 def test_under_landlock_a_native_write_ends_the_command_with_its_path(machine, command):
     path = machine.write("kept/file")
@@ -202,6 +204,7 @@ def test_odd_names_of_folders_do_no_harm(machine, system):
     assert (done.stdout, done.stderr) == ("['train.py']\n", system.upper())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("system", ["overlay", "landlock"])
 def test_a_large_mapped_dataset_is_not_copied(machine, system):
     os.truncate(dataset := machine.write("tokens.bin"), LARGEST_MAP_COPIED + 1)

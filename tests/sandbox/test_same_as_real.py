@@ -10,6 +10,7 @@ SEEDS = 60
 SHOWING = HOST.replace("None, int)", "None, int, is_interactive=True)")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("system", ["overlay", "landlock"])
 def test_random_file_operations(machine, system):
     for seed in range(SEEDS):

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from lightning_prof.cli.main import main
-from tests.toys import run_script
+from tests.processes import run_script
 from tests.traces.test_gpu import training
 
 STARVED = training(fetch=20_000)
@@ -77,4 +77,4 @@ def test_it_needs_no_torch():
         from lightning_prof.cli.main import main
         sys.exit(main(["trace", "trace.json"]))
     """
-    assert "gpu_idle" in run_script(script).stdout
+    assert "gpu_idle" in run_script(script, cold=True).stdout

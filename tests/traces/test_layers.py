@@ -1,8 +1,6 @@
 """`TraceCapture(layers=True)`, on the CPU."""
 
 import copy
-import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -12,6 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_prof import Report, TraceCapture, profile
+from tests.processes import python
 from tests.toys import Toy, loader, trainer, weights
 
 ROWS, WIDTH = 8, 16
@@ -145,6 +144,5 @@ def test_in_a_trainer():
 @pytest.mark.slow
 def test_in_a_script_that_is_not_edited():
     Path("train.py").write_text(SCRIPT)
-    command = [sys.executable, "-m", "lightning_prof", "run", "--layers", "--dirpath", "out", "train.py"]
-    subprocess.run(command, check=True, capture_output=True)
+    python("-m", "lightning_prof", "run", "--layers", "--dirpath", "out", "train.py")
     assert [layer.type for layer in Report.load("out").captures[0].layers] == ["Sequential", "Linear", "ReLU"]

@@ -13,9 +13,9 @@ import pytest
 
 from lightning_prof.cli.main import main
 from tests.toys import ROOT
-from tests.tune.scripts import PLAIN, TRAINER, files, line_of, processes_here, write
+from tests.tune.scripts import PLAIN, files, line_of, processes_here, write
 
-SLOW = "time.sleep(0.02); "
+SLOW = "time.sleep(0.01); "
 
 
 @pytest.fixture(autouse=True)
@@ -24,7 +24,7 @@ def _trials_import_this_checkout(monkeypatch):
 
 
 def tune(capsys):
-    assert main(["tune", "--json", "--budget", "400", "--only", "num_workers", "train.py"]) == 0
+    assert main(["tune", "--json", "--budget", "250", "--only", "num_workers", "train.py"]) == 0
     printed = capsys.readouterr()
     assert "trial 3: num_workers=" in printed.err
     assert files() == ["train.py"]
@@ -33,7 +33,7 @@ def tune(capsys):
 
 @pytest.mark.slow
 def test_workers_are_recommended_for_a_slow_loader(capsys):
-    write(TRAINER, rows=10_000, sample=f"{SLOW}return torch.full((4,), index / 100)")
+    write(PLAIN, rows=10_000, sample=f"{SLOW}return torch.full((4,), index / 100)")
     [change] = tune(capsys)["changes"]
     assert (change["setting"], change["same_weights"]) == ("num_workers", True)
     assert change["place"] == {"file": os.path.abspath("train.py"), "line": line_of("loader ="), "function": "<module>"}

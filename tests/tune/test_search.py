@@ -129,6 +129,7 @@ def test_the_baseline_runs_twice_first_and_a_loser_once():
     assert [order.settings for order in machine.orders] == [{}, {}, {"torch_threads": 2}, {"compile": True}]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("noise", [0.02, 0.1, 0.25])
 def test_noise_is_seldom_taken_for_a_gain(noise):
     tunings = [Machine(seed, noise=noise, cpus=4).tune(only=["torch_threads"]) for seed in range(100)]

@@ -154,7 +154,7 @@ def test_a_trial_that_hangs_is_killed_with_its_daemons(launch):
     Path("train.py").write_text(
         f"import subprocess, sys, time\n{daemon}\nprint('started', flush=True)\ntime.sleep(600)"
     )
-    assert launch(expected=TrialFailure, limit_s=10).outcome == "timed_out"
+    assert launch(expected=TrialFailure, limit_s=5).outcome == "timed_out"
     assert "started" in launch.launcher.output
 
 
