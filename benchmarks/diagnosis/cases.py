@@ -13,7 +13,9 @@ from pathlib import Path
 import yaml
 
 HERE = Path(__file__).resolve().parent
-SETS = {"open": HERE, "held_out": HERE / "held_out"}
+FITTED = {"open": ["causes", "controls"], "held_out": ["held_out/causes", "held_out/controls"]}
+FORMS = {"reshaped": ["forms/reshaped"], "other_loop": ["forms/other_loop"]}  # each has every cause of FITTED
+SETS = {**FITTED, **FORMS}
 PHASES = {
     *("startup", "data", "forward", "backward", "optimizer", "hooks"),
     *("logging", "checkpoint", "validation", "rollout", "memory", "any"),
@@ -42,12 +44,11 @@ class Case:
 
 
 def load_cases(sets):
-    return [
-        read_case(path, name)
-        for name in sets
-        for folder in ("causes", "controls")
-        for path in sorted((SETS[name] / folder).glob("*.py"))
-    ]
+    cases = []
+    for name in sets:
+        for folder in SETS[name]:
+            cases += [read_case(path, name) for path in sorted((HERE / folder).glob("*.py"))]
+    return cases
 
 
 def read_case(path, set_name):

@@ -1,10 +1,12 @@
-"""Runs a script with changed settings or with SimpleProfiler, and times it from after its imports."""
+"""Runs a script with changed settings, SimpleProfiler or gpuprof, and times it from after its imports."""
 
 import argparse
 import ast
 import json
 import runpy
 import time
+from contextlib import nullcontext
+from importlib import import_module
 from pathlib import Path
 
 import settings
@@ -21,6 +23,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--changes", type=json.loads, default={}, help="a JSON object of settings and their values")
     parser.add_argument("--simple-profiler", action="store_true", help="give every Trainer a SimpleProfiler")
+    parser.add_argument("--gpuprof", action="store_true", help="run it inside gpuprof.profile()")
     parser.add_argument("script", type=Path)
     parser.add_argument("result", type=Path, help="the JSON file to write")
     arguments = parser.parse_args()
@@ -28,8 +31,10 @@ def main():
     run_imports(script)
     applied = settings.apply(arguments.changes)
     profilers = settings.add_simple_profiler() if arguments.simple_profiler else []
+    context = import_module("gpuprof").profile() if arguments.gpuprof else nullcontext()
     began = time.perf_counter()
-    runpy.run_path(str(script), run_name="__main__")
+    with context:
+        runpy.run_path(str(script), run_name="__main__")
     seconds = time.perf_counter() - began
     actions = {action: sum(times) for profiler in profilers for action, times in profiler.recorded_durations.items()}
     result.write_text(json.dumps({"seconds": seconds, "applied": sorted(applied), "actions": actions}))

@@ -41,13 +41,11 @@ def score(case, tool_name, repeats):
 
 def chosen_cases(parser, arguments):
     try:
-        cases = load_cases(SETS if arguments.set == "all" else [arguments.set])
+        cases = load_cases(arguments.sets)
     except ValueError as error:
         parser.error(str(error))
     if unknown := sorted(set(arguments.only) - {case.name for case in cases}):
-        parser.error(f"--set {arguments.set} has no case named {', '.join(unknown)}")
-    if not cases:
-        parser.error(f"--set {arguments.set} has no cases")
+        parser.error(f"there is no case named {', '.join(unknown)} in {', '.join(arguments.sets)}")
     return [case for case in cases if not arguments.only or case.name in arguments.only]
 
 
@@ -55,7 +53,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--tools", nargs="+", choices=TOOLS, default=list(TOOLS), help="default: all")
     parser.add_argument("--only", nargs="+", default=[], metavar="NAME", help="just these cases, without the .py")
-    parser.add_argument("--set", choices=[*SETS, "all"], default="all", help="default: all")
+    parser.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS), help="default: all")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every answer and its score here")
     parser.add_argument("--repeats", type=int, default=3, help="runs with and without the advice; 0 skips them")
     arguments = parser.parse_args()

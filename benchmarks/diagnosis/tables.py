@@ -4,6 +4,7 @@ from collections import Counter
 from pathlib import PurePath
 
 from advice import OUTCOMES
+from cases import FITTED, FORMS, SETS
 from tools import TOOLS
 
 
@@ -18,17 +19,39 @@ def progress_line(result):
     place = answer["file"] and f"{PurePath(answer['file']).name}:{answer['line']}"
     said = "; ".join(filter(None, [result["error"] or answer["label"], ", ".join(answer["phases"]), place]))
     advice = f"; advice: {_outcome(result['advice'])}" if result["advice"] else ""
-    return f"{result['case']:28} {result['tool']:15} {score:13} {said}{advice}"
+    return f"{result['set']:11} {result['case']:28} {result['tool']:15} {score:13} {said}{advice}"
 
 
 def markdown(results):
-    sets = list(dict.fromkeys(result["set"] for result in results))
-    parts = [_scores(f"{name} cases", [one for one in results if one["set"] == name]) for name in sets]
-    if len(sets) > 1:
-        parts.append(_scores("all cases", results))
+    by_set = {}
+    for result in results:
+        by_set.setdefault(result["set"], []).append(result)
+    parts = [_scores(f"{name} cases", runs) for name, runs in by_set.items()]
+    if by_set.keys() >= FITTED.keys():
+        parts.append(_scores("the fitted cases", [result for result in results if result["set"] in FITTED]))
+    if by_set.keys() >= SETS.keys():
+        parts.append(_named_in_some_forms(results))
     if tried := [result for result in results if result["advice"]]:
         parts.append(_advice(tried))
     return "\n\n".join(parts)
+
+
+def _named_in_some_forms(results):
+    """The causes that a tool names in one form and misses in another, where a rule may fit a shape."""
+    forms_of = {}
+    for result in results:
+        if not result["is_control"]:
+            form = result["set"] if result["set"] in FORMS else "original"
+            forms_of.setdefault((result["tool"], result["case"]), {})[form] = result
+    rows = []
+    for (tool, cause), forms in forms_of.items():
+        if len({result["named"] for result in forms.values()}) > 1:
+            rows.append([tool, cause, *(_verdict(forms[form]) for form in ("original", *FORMS))])
+    return _table(["tool", "named in some forms only", "original", *FORMS], rows)
+
+
+def _verdict(result):
+    return "named" if result["named"] else f"missed: {result['answer']['label']}"
 
 
 def _scores(title, results):

@@ -3,6 +3,7 @@
 import json
 import shutil
 import socket
+import subprocess
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,6 +25,9 @@ TRACEML_PHASES = {
     "RESIDUAL_HEAVY": ["hooks", "logging", "checkpoint", "validation"],
 }
 TRACEML_ALL_CLEAR = ("NO_CLEAR_PERFORMANCE_BOTTLENECK", "INSUFFICIENT_STEP_TIME_DATA")
+# Each of gpuprof's insights that can point at a phase, by words of its title.
+GPUPROF_PHASES = {"waiting on the loader": ["data"], "Dataloader": ["data"], "backward/forward": ["backward"]}
+GPUPROF_ALL_CLEAR = ("No major bottlenecks", "Estimated cost")
 LOOPBACK = "127.0.0.1"
 
 
@@ -81,6 +85,17 @@ def ask_traceml(case, folder):
     return Answer(kind, is_alarm=not is_all_clear, phases=phases, text=text)
 
 
+def ask_gpuprof(case, folder):
+    run([*LAUNCH, "--gpuprof", SCRIPT, "result.json"], folder, "result.json")
+    printed = subprocess.run(["gpuprof", "insights", "--json"], cwd=folder, capture_output=True, check=True).stdout
+    first = json.loads(printed)["insights"][0]
+    title = first["title"]
+    phases = [phase for words, phases in GPUPROF_PHASES.items() if words in title for phase in phases]
+    # Its notes of low severity, such as that the first step was slow, are true of most healthy runs.
+    is_all_clear = title.startswith(GPUPROF_ALL_CLEAR) or (first["severity"] == "low" and case.is_control)
+    return Answer(title, is_alarm=not is_all_clear, phases=phases, text=f"{title} {first['recommendation']}")
+
+
 def ask_py_spy(case, folder):
     options = ["--subprocesses", "--idle", "--threads", "--full-filenames", "--format=raw", "--output=stacks.txt"]
     command = ["py-spy", "record", *options, "--", sys.executable, SCRIPT]
@@ -104,5 +119,6 @@ TOOLS = {
     "lightning_prof": Tool(ask_lightning_prof, gives_verdict=True),
     "SimpleProfiler": Tool(ask_simple_profiler, gives_verdict=False),
     "TraceML": Tool(ask_traceml, gives_verdict=True, program="traceml"),
+    "gpuprof": Tool(ask_gpuprof, gives_verdict=True, program="gpuprof"),
     "py-spy": Tool(ask_py_spy, gives_verdict=False, program="py-spy"),
 }

@@ -14,7 +14,7 @@ import tempfile
 import time
 from dataclasses import replace
 
-from cases import HERE, SCRIPT, SETS, fresh_folder, load_cases
+from cases import FITTED, HERE, SCRIPT, fresh_folder, load_cases
 
 from lightning_prof.tune.settings import NAMES, NUMERIC
 
@@ -131,7 +131,7 @@ def main():
     parser.add_argument("--budget", type=float, default=300)
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
-    cases = [case for case in load_cases(SETS) if case.name in GRIDS or case.is_control]
+    cases = [case for case in load_cases(FITTED) if case.name in GRIDS or case.is_control]
     print("| case | recommended | took | claimed gain | measured again | the search's best | above it | for its twin |")
     print("|---|---|--:|--:|--:|---|--:|---|")
     for case in cases:
