@@ -6,7 +6,10 @@ The names in `__all__` are the public interface. They load on first use, so that
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from lightning_prof._imports import own_imports
+
 if TYPE_CHECKING:
+    from lightning_prof._errors import ProfilerWarning
     from lightning_prof._report import Report
     from lightning_prof.analysis.comparison import compare
     from lightning_prof.callbacks.call_graph import CallGraph
@@ -27,6 +30,7 @@ __all__ = [
     "NVTXWindow",
     "PhaseBreakdown",
     "ProfilerSuite",
+    "ProfilerWarning",
     "Report",
     "StepTimer",
     "TraceCapture",
@@ -45,6 +49,7 @@ _HOMES = {
     "NVTXWindow": "callbacks.nvtx_window",
     "PhaseBreakdown": "callbacks.phase_breakdown",
     "ProfilerSuite": "callbacks.suite",
+    "ProfilerWarning": "_errors",
     "Report": "_report",
     "StepTimer": "callbacks.step_timer",
     "TraceCapture": "callbacks.trace_capture",
@@ -61,9 +66,10 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    if name not in ("Report", "compare"):
+    if name not in ("ProfilerWarning", "Report", "compare"):
         import_module("torch")  # under `lightning-prof run` this loads the profiler, so none of it may be half loaded
-    value = globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    with own_imports():
+        value = globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
     return value
 
 

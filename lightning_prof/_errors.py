@@ -1,11 +1,16 @@
 """Bad input raises `InputError`. A fault in profiling becomes one warning, through a `Guard`."""
 
 import difflib
+import inspect
 import logging
 import re
+import signal
+import traceback
 import warnings
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from itertools import pairwise
+from types import FrameType
 from typing import Any
 
 from lightning_prof._secrets import masked_text
@@ -55,6 +60,26 @@ def is_consequence(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and bool(_LOST_RANK.search(message_of(error)))
 
 
+def is_from_a_signal_handler(error: BaseException) -> bool:
+    """Python runs a handler in the middle of whatever function is running, so its error can come out of any of ours."""
+    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+    installed = {getattr(handler, "__code__", None) for handler in handlers}
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if any(frame.f_code in installed for frame in frames[1:]):
+        return True
+    # A handler that has since been replaced is known by its second argument, the frame that it interrupted.
+    return any(_was_given(frame, interrupted) for interrupted, frame in pairwise(frames))
+
+
+def _was_given(frame: FrameType, interrupted: FrameType) -> bool:
+    arguments = inspect.getargvalues(frame)
+    values = [arguments.locals.get(name) for name in arguments.args]
+    rest = arguments.locals.get(arguments.varargs or "")
+    if type(rest) is tuple:
+        values += rest
+    return any(type(number) is int and value is interrupted for number, value in pairwise(values))
+
+
 class Guard:
     """The boundary between one run's profiling and its training."""
 
@@ -77,14 +102,19 @@ class Guard:
             pass
 
     def call(self, job: str, function: Callable[..., object], *args: Any) -> bool:
-        """Call `function`, and return whether it succeeded. `job` names it in the warning."""
+        """Call `function`, and return whether it succeeded. `job` names it in the warning.
+
+        An error that the program's own signal handler raised meanwhile is the program's, and goes on to it.
+        """
         try:
             function(*args)
         except UnsafePassError as reason:
             self.skipped[job] = str(reason)
             self.warn(job, f"{job} was skipped, because {reason}.")
             return False
-        except Exception as error:  # noqa: BLE001
+        except Exception as error:
+            if is_from_a_signal_handler(error):
+                raise
             self.warn(
                 job, f"{job} failed, and training goes on without it. {type(error).__name__}: {message_of(error)}"
             )

@@ -2,9 +2,16 @@
 
 import functools
 import inspect
+import operator
+import pkgutil
+import sys
 from collections.abc import Callable
 from types import MethodType, ModuleType
 from typing import Any
+
+from lightning_prof._importlib_bootstrap_wrappers import around, inside
+
+__all__ = ["Decorator", "Disposable", "Patches", "Wrapper", "around", "between", "inside", "unwrapped"]
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 _ABSENT = object()
@@ -26,11 +33,23 @@ class Wrapper:
         return getattr(self.__wrapped__, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _itself, (self.__wrapped__,)
+        return operator.getitem, ([self.__wrapped__], 0)  # this loads where the profiler is not installed
 
 
-def _itself(value: object) -> object:
-    return value
+class Disposable(functools.partial[Any]):
+    """A callback of ours that the program may come to pickle or copy. The copy does nothing, and returns None."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (sys.audit, "lightning_prof")  # Python has no plainer function that takes anything
+
+
+class _NamedFunction(functools.partial[Any]):
+    """Stands in for a module's function, and is pickled as that function's name, even once the original is back."""
+
+    path: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, (self.path,)
 
 
 def unwrapped(value: Any) -> Any:
@@ -38,8 +57,10 @@ def unwrapped(value: Any) -> Any:
 
 
 class Patches:
+    """A record of changes to other code, which `undo` takes back."""
+
     def __init__(self) -> None:
-        self._made: list[tuple[object, str, object, object]] = []
+        self._undoing: list[Callable[[], object]] = []
 
     def wrap(self, owner: object, name: str, decorate: Decorator) -> None:
         """Replace `owner.name` by `decorate` of it. A method that this version of a library lacks is passed over."""
@@ -54,7 +75,7 @@ class Patches:
             replacement = MethodType(function, owner)
         else:
             replacement = Wrapper(original, decorate(original))
-        self._made.append((owner, name, vars(owner).get(name, _ABSENT), replacement))
+        self._remember(owner, name, replacement)
         vars(owner)[name] = replacement
 
     def wrap_definition(self, home: type | ModuleType, name: str, decorate: Decorator) -> None:
@@ -65,34 +86,48 @@ class Patches:
         wrapped = functools.wraps(function)(decorate(function))
         self.replace(home, name, type(found)(wrapped) if is_boxed else wrapped)
 
+    def wrap_function(self, module: ModuleType, name: str, decorate: Decorator) -> None:
+        """Replace a library's function, which the program may keep and pickle."""
+        function = getattr(module, name)
+        replacement = _NamedFunction(decorate(function))
+        functools.update_wrapper(replacement, function)
+        replacement.path = f"{module.__name__}:{name}"
+        self.replace(module, name, replacement)
+
     def replace(self, home: type | ModuleType, name: str, replacement: object) -> None:
-        self._made.append((home, name, vars(home).get(name, _ABSENT), replacement))
+        self._remember(home, name, replacement)
         setattr(home, name, replacement)
 
+    def on_undo(self, action: Callable[[], object]) -> None:
+        self._undoing.append(action)
+
     def undo(self) -> None:
-        while self._made:
-            owner, name, before, replacement = self._made.pop()
-            if vars(owner).get(name) is not replacement:
-                continue  # the user has set it anew
-            base: Any = type(owner) if isinstance(owner, type) else object  # an object's own `__setattr__` has no say
-            if before is _ABSENT:
-                base.__delattr__(owner, name)
-            else:
-                base.__setattr__(owner, name, before)
+        while self._undoing:
+            self._undoing.pop()()
+
+    def _remember(self, owner: object, name: str, replacement: object) -> None:
+        self.on_undo(functools.partial(_put_back, owner, name, vars(owner).get(name, _ABSENT), replacement))
+
+
+def _put_back(owner: object, name: str, before: object, replacement: object) -> None:
+    if vars(owner).get(name) is not replacement:
+        return  # the user has set it anew
+    base: Any = type(owner) if isinstance(owner, type) else object  # an object's own `__setattr__` has no say
+    if before is _ABSENT:
+        base.__delattr__(owner, name)
+    else:
+        base.__setattr__(owner, name, before)
 
 
 def between(before: Callable[[], object] | None = None, after: Callable[[], object] | None = None) -> Decorator:
     """A decorator that calls `before` first, and `after` if the function returns."""
 
-    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        def wrapped(*args: Any, **kwargs: Any) -> Any:
-            if before is not None:
-                before()
-            result = function(*args, **kwargs)
-            if after is not None:
-                after()
-            return result
+    def first(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if before is not None:
+            before()
 
-        return wrapped
+    def last(token: None, result: Any, error: BaseException | None) -> None:
+        if after is not None and error is None:
+            after()
 
-    return decorate
+    return lambda function: around(function, first, last)

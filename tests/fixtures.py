@@ -3,7 +3,6 @@
 import gc
 import os
 import sys
-import threading
 import time
 from contextlib import closing
 from functools import cache
@@ -14,6 +13,7 @@ import pytest
 import torch
 from lightning.fabric.utilities import registry
 
+from lightning_prof._threads import own_threads
 from lightning_prof.collectors import cpu
 from lightning_prof.collectors.memory import objects
 from lightning_prof.engine import history, output
@@ -72,7 +72,7 @@ def _runs_in_its_own_folder_and_leaves_nothing(tmp_path, monkeypatch):
             os.environ.pop(name, None)
     recorder, this_thread.recorder = this_thread.recorder, None
     assert recorder is None, "a recorder is still active"
-    assert not [thread.name for thread in threading.enumerate() if thread.name.startswith("lightning_prof")]
+    assert [thread.name for thread in own_threads()] == []
     assert sys.getswitchinterval() == pytest.approx(0.005)
     assert not [hook for hook in gc.callbacks if "lightning_prof" in getattr(hook, "__module__", "")]
     assert not torch._C._autograd._profiler_enabled()
@@ -94,6 +94,11 @@ def _never_queues_for_a_cpu(monkeypatch):
 @pytest.fixture(autouse=True)
 def _is_the_first_run_of_its_process(monkeypatch):
     monkeypatch.setattr(history, "of_this_process", history.History())
+
+
+@pytest.fixture(autouse=True)
+def _has_no_earlier_peak():
+    host.reset_host_peak()
 
 
 @pytest.fixture

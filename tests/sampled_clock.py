@@ -5,11 +5,11 @@ sample falls due, and whether the thread computes or waits.
 """
 
 import sys
-import threading
 from functools import wraps
 from queue import Empty, SimpleQueue
 from random import Random
 
+from lightning_prof._threads import own_threads
 from lightning_prof.sampling import sampler, ticks
 from tests.toys import CLOCK, MS
 
@@ -79,7 +79,7 @@ class _Alarm:
 
     def is_due_by(self, moment):
         if self._due is None:
-            if "lightning_prof sampler" not in [thread.name for thread in threading.enumerate()]:
+            if "sampler" not in [thread.name for thread in own_threads()]:
                 return False  # it is switched off
             self._await_sampler()
         return self._due <= moment

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from lightning_prof.report.schema import Report
 
-_LONGEST_SILENCE_S = 300.0  # a run saves once a minute, and the rest allows for the machines' clocks
+_LONGEST_SILENCE_S = 300.0  # a run saves at least once a minute, and the rest allows for the machines' clocks
 _CLOCK_STEP_S = 60.0
 
 

@@ -9,6 +9,7 @@ from typing import NoReturn
 
 import lightning_prof
 from lightning_prof._errors import InputError
+from lightning_prof._imports import own_imports
 from lightning_prof._printing import say
 from lightning_prof._secrets import masked_text
 from lightning_prof._units import printable
@@ -42,7 +43,8 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     for name, summary in COMMANDS.items():
         subparser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         if argv and argv[0] == name:
-            command = import_module(f"lightning_prof.cli.{name}")
+            with own_imports():
+                command = import_module(f"lightning_prof.cli.{name}")
             command.add_arguments(subparser)
             subparser.set_defaults(run=command.run)
     arguments, unknown = parser.parse_known_args(argv)

@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from lightning_prof._errors import InputError, did_you_mean
+from lightning_prof._imports import make_way_for
 
 
 def add_script_arguments(parser: argparse.ArgumentParser, is_optional: bool = False) -> None:
@@ -68,6 +69,7 @@ class Script:
         sys.argv = [self.name, *self.arguments]
         if not getattr(sys.flags, "safe_path", False):  # then Python puts no folder first, for us or the script
             sys.path[0] = self.folder
+            make_way_for(self.folder)
         return _source_of_module(self.name) if self.is_module else os.path.join(os.getcwd(), self.name)
 
     def new_main(self, file: str) -> dict[str, Any]:

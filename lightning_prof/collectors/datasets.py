@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.data import Dataset, IterableDataset
 
+from lightning_prof._inert import attributes_of
 from lightning_prof._origins import FOUNDATIONS, library_of
 from lightning_prof.collectors.base import Collector
 from lightning_prof.recording.timeline import Timeline
@@ -40,17 +41,18 @@ class _State:
                 pending += [(*part, depth + 1) for part in islice(self._parts(name, value), _MAX_OBJECTS)]
 
     def _parts(self, name: str, value: Any) -> Iterator[tuple[str, object]]:
-        if isinstance(value, MethodType):
+        if type(value) is MethodType:
             yield type(value.__self__).__name__, value.__self__
             value = value.__func__
-        if isinstance(value, FunctionType):
+        kind = type(value)  # `isinstance` would wake a lazy proxy
+        if kind is FunctionType:
             yield from self._variables(value)
-        elif not isinstance(value, type | ModuleType | Tensor | nn.Module) and _is_opened(value):
+        elif not issubclass(kind, type | ModuleType | Tensor | nn.Module) and _is_opened(kind):
             yield from ((f"{name}[{index}]", item) for index, item in enumerate(islice(_items(value), _ITEMS_OPENED)))
-            yield from ((f"{name}.{key}", item) for key, item in list(getattr(value, "__dict__", {}).items()))
-            if isinstance(value, Dataset) or hasattr(type(value), "__getitem__"):
-                members = (member for owner in type(value).__mro__ for member in vars(owner).values())
-                methods = (one for one in members if isinstance(one, FunctionType) and one.__name__ != "__init__")
+            yield from ((f"{name}.{key}", item) for key, item in list(dict.items(attributes_of(value))))
+            if issubclass(kind, Dataset) or hasattr(kind, "__getitem__"):
+                members = (member for owner in kind.__mro__ for member in vars(owner).values())
+                methods = (one for one in members if type(one) is FunctionType and one.__name__ != "__init__")
                 yield from (variable for method in methods for variable in self._variables(method))
 
     def _variables(self, function: FunctionType) -> Iterator[tuple[str, object]]:
@@ -68,33 +70,41 @@ class _State:
                     yield name, cell.cell_contents
 
 
-def _items(value: object) -> Iterable[object]:
+def _items(value: Any) -> Iterable[object]:
     """A dataset may be a list or a dict with methods of its own, which must not run."""
-    if isinstance(value, dict):
+    kind = type(value)
+    if issubclass(kind, dict):
         return dict.values(value)
-    return next((base.__iter__(value) for base in (list, tuple) if isinstance(value, base)), ())  # type: ignore[arg-type]
+    if issubclass(kind, list):
+        return list.__iter__(value)
+    if issubclass(kind, tuple):
+        return tuple.__iter__(value)
+    return ()
 
 
-def _is_opened(value: object) -> bool:
+def _is_opened(kind: type) -> bool:
     """The insides of a data frame or a logger change by themselves, and mean nothing here."""
-    package = type(value).__module__.partition(".")[0]
-    return isinstance(value, Dataset) or package not in ("numpy", "pandas", "logging", "pathlib", "random", "threading")
+    package = str(kind.__module__).partition(".")[0]
+    return issubclass(kind, Dataset) or package not in ("numpy", "pandas", "logging", "pathlib", "random", "threading")
 
 
-def _mark(value: object) -> object:
+def _mark(value: Any) -> object:
     """What differs once `value` has changed. It holds no reference to it."""
-    if isinstance(value, nn.Module):
+    kind = type(value)
+    if issubclass(kind, nn.Module):
         return [_mark(parameter) for parameter in islice(value.parameters(), _MAX_OBJECTS)]
-    if isinstance(value, Tensor):
+    if issubclass(kind, Tensor):
         return value._cdata, None if value.is_inference() else value._version
     base: Any
     for base in (list, deque, dict, set):
-        if isinstance(value, base):
+        if issubclass(kind, base):
             length = base.__len__(value)
             return length, id(base.__getitem__(value, -1)) if length and base in (list, deque) else None
-    if isinstance(value, float):
-        return repr(value)  # NaN would differ from itself
-    return hash(value) if isinstance(value, int | str) else None
+    if issubclass(kind, float):
+        return float.__repr__(value)  # NaN would differ from itself
+    if issubclass(kind, int):
+        return int.__hash__(value)
+    return str.__hash__(value) if issubclass(kind, str) else None
 
 
 @dataclass
@@ -110,7 +120,7 @@ class _Followed:
         before, facts = self.first[id(dataset)].marks, self.facts or DatasetFacts()
         changed = [name[:100] for name, mark in now.marks.items() if before.get(name, mark) != mark]
         facts.changing = list(dict.fromkeys((*facts.changing, *changed)))[:_NAMES_KEPT]
-        facts.is_unsplit_stream = isinstance(dataset, IterableDataset) and "get_worker_info" not in now.names_used
+        facts.is_unsplit_stream = issubclass(type(dataset), IterableDataset) and "get_worker_info" not in now.names_used
         self.facts = facts
 
 

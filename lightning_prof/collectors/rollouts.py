@@ -10,8 +10,9 @@ from lightning_prof._errors import Guard
 from lightning_prof._phases import EVALUATION
 from lightning_prof.collectors.base import Collector
 from lightning_prof.collectors.policy import PolicyWatch
+from lightning_prof.hooks.environments import ENVIRONMENT_HOOKS
+from lightning_prof.hooks.installer import installed
 from lightning_prof.recording.counters import ENV_STEPS, EPISODES, Counters
-from lightning_prof.recording.environments import watching_environments
 from lightning_prof.recording.marks import Mark, automatic_phase, this_thread
 from lightning_prof.recording.timeline import Timeline
 from lightning_prof.report.rollouts import Rollouts
@@ -51,7 +52,7 @@ class RolloutWatch(Collector):
     def start(self) -> None:
         if self._detects_envs:
             self._undo.callback(self._policy.stop)
-            self._undo.enter_context(watching_environments())
+            self._undo.enter_context(installed(ENVIRONMENT_HOOKS, self._guard))
             self._recorder.env_watch, self._counters.on_env_steps = self, self._steps_counted
 
     def give_up(self) -> None:
@@ -81,15 +82,16 @@ class RolloutWatch(Collector):
 
     def call_begins(self, name: str, envs: int) -> _Call | None:
         outer, mark = self._call, _CALLS[name] if self._may_file() else None
-        self._call = (name, envs, mark)
         if outer is None:
             self._guarded(self._file_what_came_before, name, envs)
         if mark is not None:
             self._recorder.enter(mark)
+        self._call = (name, envs, mark)
         return outer
 
     def call_ended(self, outer: _Call | None, result: Any, error: BaseException | None) -> None:
-        assert self._call is not None
+        if self._call is None:  # a signal handler has raised as the call ended
+            return
         (name, envs, mark), self._call = self._call, outer
         if mark is not None:
             self._recorder.leave(mark, None, error)

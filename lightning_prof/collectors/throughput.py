@@ -40,8 +40,8 @@ class SampleCount(Collector):
         count, self._most = self._count(batch), math.inf
         if expected is None:
             return count
-        if count == expected or (count < expected and getattr(loaders[0], "batch_size", None) is None):
-            self._most = expected  # a batch sampler may give a short batch at any time
+        if count <= expected:
+            self._most = expected  # the batch may be the dataset's only one, or a batch sampler's short one
         else:
             self._guard.warn(
                 "batch size",

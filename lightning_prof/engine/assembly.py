@@ -26,7 +26,7 @@ from lightning_prof.collectors.gpu import GpuWatch
 from lightning_prof.collectors.interpreter import GarbageCollections, Recompiles
 from lightning_prof.collectors.lines.collector import Lines
 from lightning_prof.collectors.memory.autotuning import Autotuning
-from lightning_prof.collectors.memory.breakdown import GradientCount, MemoryBreakdown
+from lightning_prof.collectors.memory.breakdown import BackwardReadings, MemoryBreakdown
 from lightning_prof.collectors.memory.max_batch import MaxBatchSearch
 from lightning_prof.collectors.memory.phase_peaks import PhasePeaks
 from lightning_prof.collectors.memory.snapshot import MemorySnapshot
@@ -70,7 +70,7 @@ class Assembly:
         memory = MemoryBreakdown(timeline, self.device, self.loop.device.type, *owners) if audit else None
         yield self._ranges
         if self.loop.ranks.world_size > 1 and distributed.is_available():
-            yield RankWaits()
+            yield RankWaits(self.guard)
         if (timer := plan.part("StepTimer")) is not None:
             yield from self._throughput(timer)
         if (breakdown := plan.part("PhaseBreakdown")) is not None:
@@ -120,7 +120,7 @@ class Assembly:
     def _memory(self, options: Options, memory: MemoryBreakdown) -> Iterator[Collector]:
         loop, timeline = self.loop, self.timeline
         yield memory
-        yield GradientCount(timeline.recorder, memory)
+        yield BackwardReadings(timeline.recorder, memory)
         if self.device.is_cuda:
             yield Autotuning(timeline.recorder, memory)
         if options.measure_phases:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from lightning_prof.collectors.base import Collector
 
-SAVE_EVERY_S = 60.0
+SAVE_EVERY_S = 20.0  # this much can be lost to a signal that ends the process
 _FIRST_SAVE_AFTER_S = 1.0
 
 

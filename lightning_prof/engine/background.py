@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import chain, repeat
 
+from lightning_prof._threads import OwnThread, stay_unlisted
 from lightning_prof.collectors.base import Collector
 
 PAUSE_S = 1.0  # each round holds the training thread up a little
@@ -18,12 +19,10 @@ class BackgroundThread(Collector):
 
     run_jobs: Callable[[], None]
     _stopping: threading.Event = field(default_factory=threading.Event)
-    _thread: threading.Thread | None = None
+    _thread: OwnThread | None = None
 
     def set_up(self) -> None:
-        thread = threading.Thread(target=self._repeat, name="lightning_prof", daemon=True)
-        thread.start()
-        self._thread = thread
+        self._thread = OwnThread("background", self._repeat)
 
     def _repeat(self) -> None:
         rounds, share = _QUICK_ROUNDS
@@ -31,8 +30,9 @@ class BackgroundThread(Collector):
             if self._stopping.wait(pause_s):
                 return
             self.run_jobs()
+            stay_unlisted()
 
     def stop(self, error: BaseException | None) -> None:
         self._stopping.set()
         if self._thread is not None:
-            self._thread.join(timeout=_LONGEST_JOB_S)
+            self._thread.join(_LONGEST_JOB_S)

@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from lightning_prof._errors import Guard, InputError
+from lightning_prof._imports import own_imports
 from lightning_prof._storage import Folder, absolute
 from lightning_prof.analysis.liveness import as_killed, is_gone
 from lightning_prof.analysis.loading import saved_ranks, saved_report
@@ -223,19 +224,21 @@ class Output:
         return merged
 
     def _save_page(self, report: Report) -> None:
-        from lightning_prof.render.html.page import html_page  # matplotlib and Jinja2 load only now
-
         if report.status == "running":  # some rank has saved no ending, and this page will never be made again
             others = [source(parse_brief) for source in self._saved_ranks().values()]
             if any(other.status == "running" and is_gone(other) for other in others):
                 report = as_killed(report)
-        self.write(f"{self._stem}.html", html_page(report))
+        with own_imports():
+            from lightning_prof.render.html.page import html_page  # matplotlib and Jinja2 load only now
+
+            page = html_page(report)
+        self.write(f"{self._stem}.html", page)
 
     def show(self, report: Report, in_full: bool) -> None:
         from lightning_prof.tensors.randomness import random_state_kept
 
         # Importing rich draws from `random`, so it must not load before or during training.
-        with random_state_kept():
+        with random_state_kept(), own_imports():
             from lightning_prof.render.console.report import print_line, print_report
 
         with suppress(SystemExit):  # this is how rich meets a closed pipe, once it has made the pipe harmless

@@ -15,6 +15,7 @@ from typing import Any
 import wrapt
 
 from lightning_prof._errors import Guard
+from lightning_prof._imports import own_imports
 from lightning_prof._patches import Patches
 from lightning_prof._switches import switch
 from lightning_prof.engine.plan import without_second_set
@@ -48,7 +49,8 @@ class Script:
     def _torch_imported(self, torch: Any) -> None:
         if not self._wants_watcher:
             return
-        from lightning_prof.loops.plain.watcher import Watcher
+        with own_imports():
+            from lightning_prof.loops.plain.watcher import Watcher
 
         self._watcher = Watcher(
             without_second_set(self._options.requested(as_callbacks=False)), self._began, self._marks.apply

@@ -3,6 +3,7 @@
 import os
 import time
 
+from lightning_prof._imports import own_imports
 from lightning_prof.engine import history
 from lightning_prof.engine.folders.archive import bring_back, set_aside
 from lightning_prof.engine.job import ranks_of_this_process
@@ -38,7 +39,8 @@ class StartUp:
                 bring_back(self._location, _STEM, self._moved_to)
             return
         # It loads only now, so that the script starts as it would without us.
-        from lightning_prof.engine.endings import save_early_failure
+        with own_imports():
+            from lightning_prof.engine.endings import save_early_failure
 
         ranks = ranks_of_this_process()
         system = System(world_size=ranks.world_size, script=self._script)

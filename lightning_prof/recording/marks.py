@@ -13,6 +13,7 @@ from typing import Any, TypeVar, cast
 from torch.compiler import is_dynamo_compiling
 
 from lightning_prof._errors import Guard
+from lightning_prof._patches import inside
 from lightning_prof.recording import counters
 from lightning_prof.recording.autograd_thread import borrowed, lent
 from lightning_prof.recording.nvtx_ranges import NvtxRanges, nvtx_everywhere
@@ -66,17 +67,15 @@ class Mark:
         if inspect.isgeneratorfunction(function):
             return cast(_Function, self._around_each_resumption(function))
 
-        no_phase, is_compiling = nullcontext, is_dynamo_compiling
-
-        def marked(*args: Any, **kwargs: Any) -> Any:
-            with no_phase() if is_compiling() else self:
-                return function(*args, **kwargs)
-
+        marked = inside(function, self._unless_compiling)
         # TorchScript compiles the wrapped function's source, but looks its names up in the wrapper's globals.
         names = getattr(function, "__globals__", globals())
         wrapper = functools.wraps(function)(FunctionType(marked.__code__, names, closure=marked.__closure__))
         vars(wrapper)["__prepare_scriptable__"] = lambda: function
         return cast(_Function, wrapper)
+
+    def _unless_compiling(self) -> "Mark | None":
+        return None if is_dynamo_compiling() else self
 
     def _around_each_resumption(self, function: Callable[..., Generator[Any, Any, Any]]) -> Callable[..., Any]:
         @functools.wraps(function)

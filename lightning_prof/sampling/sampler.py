@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from lightning_prof._atomic import Step, at_once
 from lightning_prof._errors import Guard
-from lightning_prof._origins import PROFILER
+from lightning_prof._threads import OwnThread
 from lightning_prof.hardware.threads import State, StateProbe, wake_precisely
 from lightning_prof.sampling.garbage import CollectionTimer
 from lightning_prof.sampling.neighbours import Neighbours, autograds_stack
@@ -65,12 +65,10 @@ class Sampler:
         self._schedule = Schedule(0.02, 100, 0.5, self._alarm.now())  # for start-up
         self._neighbours, self._workers = Neighbours(self._ident), Workers()
         self._latest_wait: tuple[int, Any] | None = None  # for a worker: the sample's number, and its moment
-        self._thread: threading.Thread | None = None
+        self._thread: OwnThread | None = None
 
     def start(self) -> None:
-        thread = threading.Thread(target=self._run, name=f"{PROFILER} sampler", daemon=True)
-        thread.start()
-        self._thread = thread
+        self._thread = OwnThread("sampler", self._run)
 
     def hurry(self) -> None:
         """Sample 125 times a second for three seconds, and then ever less often, down to 10 times a second."""

@@ -12,8 +12,7 @@ from time import perf_counter
 from typing import Any
 
 from lightning_prof._errors import Guard
-from lightning_prof._origins import PROFILER
-from lightning_prof._patches import Patches
+from lightning_prof._threads import OwnThread
 from lightning_prof.hardware.threads import State, StateProbe, wake_precisely
 from lightning_prof.sampling.sites import Site, SiteReader
 from lightning_prof.sampling.stacks import StackReading
@@ -32,11 +31,9 @@ class _Channel:
     lock: threading.Lock = field(default_factory=threading.Lock)  # a fit inside a fit has a sampler of its own
 
 
-def equip_new_workers(patches: Patches) -> None:
-    patches.wrap_definition(multiprocessing.process.BaseProcess, "start", _equipping)
+def starting_with_a_sampler(start: Callable[[Any], None]) -> Callable[[Any], None]:
+    """Wraps `Process.start`, and leaves alone any process that is no loader's worker."""
 
-
-def _equipping(start: Callable[[Any], None]) -> Callable[[Any], None]:
     def wrapped(process: Any) -> None:
         target: Any = getattr(process, "_target", None)
         if getattr(target, "__name__", None) != _WORKER_LOOP:
@@ -51,8 +48,9 @@ def _equipping(start: Callable[[Any], None]) -> Callable[[Any], None]:
 
 
 def _run_worker(connection: Connection, worker_loop: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    answering = ("answering", _answer, connection, threading.get_ident(), threading.get_native_id())
-    threading.Thread(target=Guard(is_silent=True).call, args=answering, name=PROFILER, daemon=True).start()
+    answer = partial(_answer, connection, threading.get_ident(), threading.get_native_id())
+    guard = Guard(is_silent=True)
+    guard.call("starting to answer", OwnThread, "answering", partial(guard.call, "answering", answer))
     worker_loop(*args, **kwargs)
 
 

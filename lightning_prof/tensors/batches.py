@@ -1,39 +1,59 @@
 """Finds a batch's samples and tokens, from shapes alone so that no device is waited for, and resizes it."""
 
 import dataclasses
+from collections import UserDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
-from operator import length_hint
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from lightning_prof._inert import attribute_of, attributes_of, length_of
+
 _MAX_DEPTH = 6
 _MAX_PARTS = 32
 _TOKEN_KEYS = ("input_ids", "decoder_input_ids")
 
 
+def _entries(batch: Any) -> dict[Any, Any] | None:
+    """What a mapping holds, read without its own methods, since those may load or augment what is asked for."""
+    kind = type(batch)
+    if issubclass(kind, dict):
+        return batch  # type: ignore[no-any-return]
+    if issubclass(kind, UserDict):
+        return _entries(attributes_of(batch).get("data"))
+    return attributes_of(batch) if issubclass(kind, Mapping) else None
+
+
 def _parts(batch: Any) -> Iterable[Any]:
-    if isinstance(batch, list | tuple):
-        return batch[:_MAX_PARTS]
-    if isinstance(batch, Mapping):
-        return list(batch.values())[:_MAX_PARTS]
-    if dataclasses.is_dataclass(batch):
-        return [getattr(batch, field.name, None) for field in dataclasses.fields(batch)]
+    kind = type(batch)
+    if issubclass(kind, list):
+        return list.__getitem__(batch, slice(_MAX_PARTS))
+    if issubclass(kind, tuple):
+        return tuple.__getitem__(batch, slice(_MAX_PARTS))
+    entries = _entries(batch)
+    if entries is not None:
+        return list(islice(dict.values(entries), _MAX_PARTS))
+    if dataclasses.is_dataclass(kind):
+        return [attribute_of(batch, field.name) for field in dataclasses.fields(kind)]
     return ()
+
+
+def _shape_of(batch: Any) -> Any:
+    return batch.shape if type(batch) is Tensor else attribute_of(batch, "shape")
 
 
 def count_samples(batch: Any, depth: int = 0) -> int:
     """The first dimension of the first array in `batch`, or the length of a list of samples; 0 if there is neither."""
     # A DataLoader's usual batch, a list that starts with the inputs, needs no search.
-    shape = getattr(batch[0] if type(batch) is list and batch and not depth else batch, "shape", None)
+    shape = _shape_of(batch[0] if type(batch) is list and batch and not depth else batch)
     if isinstance(shape, tuple) and shape:
         return int(shape[0])
-    if isinstance(batch, PackedSequence):
+    if issubclass(type(batch), PackedSequence):
         return int(batch.batch_sizes[0])  # always on the CPU
-    if isinstance(graphs := getattr(batch, "num_graphs", None), int):
+    if isinstance(graphs := attribute_of(batch, "num_graphs"), int):
         return graphs
     if depth and _is_list_of_samples(batch):
         return len(batch)
@@ -51,7 +71,7 @@ def _first_list_length(batch: Any) -> int:
 
 def _second_dimension(batch: Any, depth: int = 0) -> int:
     """As `pad_sequence` has them, with time first."""
-    if isinstance(shape := getattr(batch, "shape", None), tuple):
+    if isinstance(shape := _shape_of(batch), tuple):
         return int(shape[1]) if len(shape) > 1 else 0
     parts = _parts(batch) if depth < _MAX_DEPTH else ()
     return next(filter(None, (_second_dimension(part, depth + 1) for part in parts)), 0)
@@ -88,12 +108,15 @@ def find_sample_axis(batch: Any, loader_size: int | None) -> SampleAxis:
 
 
 def full_batch_size(loaders: Sequence[Any]) -> int | None:
-    """How many samples the first batch must hold, where a single loader with several batches says so."""
-    with suppress(NotImplementedError):  # how some loaders say that they have no length
-        if len(loaders) != 1 or length_hint(loaders[0]) == 1:
-            return None
+    """How many samples the first batch must hold, where a single loader says so. Its only batch may be short."""
+    if len(loaders) != 1:
+        return None
     sizes = (getattr(owner, "batch_size", None) for owner in (loaders[0], getattr(loaders[0], "batch_sampler", None)))
-    return next((size for size in sizes if isinstance(size, int)), None)
+    size = next((size for size in sizes if isinstance(size, int)), None)
+    samples = length_of(getattr(loaders[0], "dataset", None))
+    if size is not None and samples is not None and samples < size:
+        return None
+    return size
 
 
 def _is_list_of_samples(part: Any) -> bool:
@@ -107,9 +130,10 @@ def _is_list_of_samples(part: Any) -> bool:
 
 def count_tokens(batch: Any, depth: int = 0) -> int:
     """The elements of `input_ids` and `decoder_input_ids`, padding included; 0 if there are none."""
-    if isinstance(batch, Tensor):
+    if issubclass(type(batch), Tensor):
         return 0
-    found = (batch.get(key) if isinstance(batch, Mapping) else getattr(batch, key, None) for key in _TOKEN_KEYS)
+    entries = _entries(batch)
+    found = (attribute_of(batch, key) if entries is None else dict.get(entries, key) for key in _TOKEN_KEYS)
     if count := sum(ids.numel() for ids in found if isinstance(ids, Tensor)):
         return count
     return sum(count_tokens(part, depth + 1) for part in _parts(batch)) if depth < 2 else 0

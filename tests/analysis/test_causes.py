@@ -5,7 +5,6 @@ import gc
 import json
 import re
 import sys
-import threading
 import time
 import traceback
 import tracemalloc
@@ -21,6 +20,7 @@ from torch.utils.data import DataLoader, Dataset
 
 import lightning_prof
 from lightning_prof import Report, StepTimer
+from lightning_prof._threads import own_threads
 from lightning_prof.analysis.findings import find
 from lightning_prof.cli.main import main
 from lightning_prof.report.findings import Change
@@ -268,13 +268,13 @@ def test_the_sampler_can_be_turned_off():
     seen = set()
 
     def look(module):
-        seen.update(thread.name for thread in threading.enumerate())
+        seen.update(thread.name for thread in own_threads())
         seen.add(sys.getswitchinterval())
         sleeps(module)
 
     report = fit(Job(look), rows(10), suite=StepTimer(sample_stacks=False))
     assert (report.lines, report.samples, report.unmeasured["lines"]) == ([], None, "sample_stacks is off")
-    assert ("lightning_prof sampler" in seen, [one for one in seen if isinstance(one, float)]) == (False, [0.005])
+    assert ("sampler" in seen, [one for one in seen if isinstance(one, float)]) == (False, [0.005])
     assert main(["report", "profile", "--speedscope", "stacks.json"]) == 2
 
 

@@ -20,6 +20,7 @@ from lightning.pytorch.loggers import CSVLogger
 from torch.utils.data import DataLoader
 
 from lightning_prof import CallGraph, NVTXWindow, ProfilerSuite, Report, TraceCapture, _storage, phase
+from lightning_prof._threads import own_threads
 from lightning_prof.collectors.base import Collector
 from lightning_prof.recording.marks import this_thread
 from tests.processes import run_script
@@ -227,7 +228,7 @@ def test_nothing_is_left_behind(fails):
         )
         gc.collect()
         collectors = sum(issubclass(type(one), Collector) for one in gc.get_objects())
-        return methods, hooks, collectors, fitter.profiler, threading.active_count(), psutil.Process().num_fds()
+        return methods, hooks, collectors, fitter.profiler, own_threads(), psutil.Process().num_fds()
 
     trainer(*everything(), limit_val_batches=0).fit(Toy(), loader())  # torch opens some things once, for good
     stop = LambdaCallback(on_after_backward=lambda running, _: fails and running.global_step == 5 and 1 / 0)

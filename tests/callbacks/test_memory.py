@@ -3,6 +3,7 @@
 import mmap
 import pickle
 import platform
+import resource
 from collections import deque
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from lightning_prof.collectors.memory import sampler
 from lightning_prof.hardware.host import host_capacity
 from lightning_prof.tensors.storages import ByteCount
 from tests.processes import run_script
-from tests.toys import Rows, Toy, loader, profile, trainer
+from tests.toys import Rows, Toy, loader, profile
 
 pytestmark = pytest.mark.usefixtures("clock")
 MB = 10**6
@@ -44,8 +45,8 @@ def kinds(report):
 
 
 @pytest.mark.slow
-def test_a_spike_inside_one_step_is_caught_and_an_earlier_one_is_not():
-    block(900 * MB)
+def test_a_spike_inside_one_step_is_caught_and_a_lower_one_before_it_does_not_hide_it():
+    block(200 * MB)
     before = psutil.Process().memory_info().rss
     memory = profile(Toy(), each_step(lambda step: step == 137 and block(400 * MB)), train=loader(300)).memory
     assert memory.measure == "rss"
@@ -55,11 +56,17 @@ def test_a_spike_inside_one_step_is_caught_and_an_earlier_one_is_not():
     assert memory.growth_bytes_per_step == 0
 
 
-def test_other_stages_reset_nothing_and_say_what_they_measured():
-    block(600 * MB)
-    trainer(audit := MemoryAudit()).test(Toy(), loader(), verbose=False)
-    assert audit.report.memory.peak_bytes < psutil.Process().memory_info().rss + 100 * MB
-    assert "highest reading between steps" in audit.report.memory.notes[0]
+def test_an_earlier_peak_stays_the_scripts_and_the_run_gives_its_sampled_readings():
+    class Wasteful(Toy):
+        def training_step(self, batch, batch_idx):
+            return (self.layer.bias * fresh_block(40 * MB).view(torch.float32)).sum()  # backward frees the block
+
+    block(300 * MB)
+    scripts_peak, before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, psutil.Process().memory_info().rss
+    memory = profile(Wasteful(), train=loader(3)).memory
+    assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss == scripts_peak
+    assert 35 * MB < memory.peak_bytes - before < 150 * MB
+    assert "highest of sampled readings" in memory.notes[0]
 
 
 class Hoarding(Rows):
@@ -345,13 +352,12 @@ def test_cuda_peaks_without_a_reset(cuda):
     assert (cuda.resets, cuda.waits, cuda.peak) == (0, 0, 5 * GB)
 
 
-def test_an_earlier_cuda_peak_is_reset_before_training_only(cuda):
+def test_an_earlier_cuda_peak_stays_the_scripts(cuda):
     cuda.allocate(50 * GB)
     cuda.free(50 * GB)
-    resets = []
-    memory = profile(OnGpu(cuda), LambdaCallback(on_fit_start=lambda *_: resets.append(cuda.resets))).memory
-    assert (memory.peak_bytes, resets, cuda.resets) == (5 * GB, [1], 1)
-    assert "reset at set-up" in memory.notes[0]
+    memory = profile(OnGpu(cuda)).memory
+    assert (memory.peak_bytes, cuda.resets, cuda.peak) == (4 * GB, 0, 50 * GB)  # as backward begins
+    assert "highest of sampled readings" in memory.notes[0]
 
 
 def test_the_peak_survives_another_tools_resets(cuda):

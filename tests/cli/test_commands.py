@@ -117,7 +117,10 @@ def test_each_config_adds_its_callback_and_keeps_the_users(name, own_cli):
 VALUES = {"dirpath": "out", "methods": {"loss": "mine"}, "ranks": [0], "peak_flops": 1e12, "price_per_hour": 2.5}
 
 
-@pytest.mark.parametrize("name", [name for name in lightning_prof.__all__ if name[0].isupper() and name != "Report"])
+CALLBACKS = [name for name in lightning_prof.__all__ if name[0].isupper() and name not in ("ProfilerWarning", "Report")]
+
+
+@pytest.mark.parametrize("name", CALLBACKS)
 def test_every_option_works_from_yaml(name):
     def other_than_default(option):
         if option.name.endswith("_fn"):

@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 
 from lightning_prof import Report, phase, profile
+from lightning_prof._threads import OwnThread
 from lightning_prof.analysis.findings.hangs import explain_pause
 from lightning_prof.cli.main import main
 from lightning_prof.engine import background
@@ -162,7 +163,7 @@ def test_a_thread_that_training_waits_for_gives_the_line(clock):
 
     def after_step(step):
         if step == 6:
-            threading.Thread(target=look, name="lightning_prof's test").start()
+            OwnThread("looks", look)  # so that training is not taken to wait for it
             (thread := threading.Thread(target=download)).start()
             threading.Timer(0.5, spend, [8000]).start()
             thread.join()

@@ -125,9 +125,9 @@ def test_a_young_run_is_saved_each_time_that_its_age_doubles(clock):
     saved_at = []
     autosave = Autosave(clock, lambda: None, lambda: saved_at.append(clock()))
     autosave.set_up()
-    for clock.now in range(200):
+    for clock.now in range(100):
         autosave.in_background()
-    assert saved_at == [1, 2, 4, 8, 16, 32, 64, 124, 184]
+    assert saved_at == [1, 2, 4, 8, 16, 32, 52, 72, 92]
 
 
 @pytest.mark.parametrize(
@@ -251,10 +251,9 @@ for step in range(100):
             "failed",
             "failed",
         ),
-        ("distributed.barrier(); signal.raise_signal(signal.SIGTERM)", "interrupted", "interrupted"),
-        ("distributed.barrier(); signal.raise_signal(signal.SIGKILL)", "running", "killed"),
+        ("distributed.barrier(); signal.raise_signal(signal.SIGTERM)", "running", "killed"),
     ],
-    ids=["rank 1 hangs", "rank 0 hangs and saves no ending", "out of time", "killed"],
+    ids=["rank 1 hangs", "rank 0 hangs and saves no ending", "out of time"],
 )
 def test_a_job_of_several_ranks_that_ends_badly_has_a_report_json(fault, saved, shown, capsys):
     write(train=DDP.format(fault=fault))

@@ -1,6 +1,5 @@
 """The life of a run: what it saves, logs and prints, and when."""
 
-import threading
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -8,6 +7,7 @@ import pytest
 
 from lightning_prof import CallGraph, Report, StepTimer, TraceCapture, phase, profile
 from lightning_prof._errors import Guard
+from lightning_prof._threads import own_threads
 from lightning_prof.collectors.memory.breakdown import MemoryBreakdown
 from lightning_prof.engine.options import Options
 from lightning_prof.engine.plan import Plan
@@ -48,12 +48,12 @@ def test_the_background_thread_has_ended_before_any_collector_stops(monkeypatch)
     stop, threads = MemoryBreakdown.stop, []
 
     def noting_threads(collector, error):
-        threads.extend(thread.name for thread in threading.enumerate())
+        threads.append([thread.name for thread in own_threads()])
         stop(collector, error)
 
     monkeypatch.setattr(MemoryBreakdown, "stop", noting_threads)
     fitted()
-    assert ("MainThread" in threads, "lightning_prof" in threads) == (True, False)
+    assert threads == [[]]
 
 
 def test_the_end_of_a_hang_is_saved_at_once():

@@ -180,15 +180,19 @@ class Convolving(Toy):
 def test_autotuning_is_no_pressure(cuda, monkeypatch):
     class Tuned(Convolving):
         def training_step(self, batch, batch_idx):
-            cuda.allocate(size := (2000 if batch_idx else 78_000) * MB)
-            cuda.free(size)
-            cuda.reserved = 0
+            cuda.allocate((2000 if batch_idx else 78_000) * MB)
             return self.loss(batch)
+
+        def backward(self, loss):
+            super().backward(loss)
+            cuda.free(cuda.allocated)
+            cuda.reserved = 0
 
     assert [finding.kind for finding in profile(Tuned()).findings] == ["memory_pressure"]
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    cuda.reset_peak_memory_stats()
     report = profile(Tuned())
-    assert (report.findings, report.memory.peak_bytes) == ([], 2000 * MB)
+    assert (report.findings, report.memory.peak_bytes, cuda.peak) == ([], 2000 * MB, 78_000 * MB)
     assert "The first step took 78.0 GB" in report.memory.notes[-1]
 
 

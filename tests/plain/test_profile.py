@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 import weakref
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_prof import CallGraph, ProfilerSuite, Report, TraceCapture, phase, profile
+from lightning_prof._threads import own_threads
 from lightning_prof.loops.plain.steps import StepTracker
 from tests import toys
 from tests.plain.toys import STEP_MS, parts, plain_ms, train
@@ -44,12 +46,15 @@ def torch_state():
         torch.optim.lr_scheduler.LRScheduler,
         torch.utils.data.dataloader._BaseDataLoaderIter,
     )
-    functions = [{name: value for name, value in vars(home).items() if hasattr(value, "__code__")} for home in homes]
+    functions = [
+        {name: value for name, value in vars(home).items() if hasattr(value, "__code__") or isinstance(value, partial)}
+        for home in homes
+    ]
     hooks = [
         dict(getattr(sys.modules["torch.optim.optimizer"], f"_global_optimizer_{when}_hooks"))
         for when in ("pre", "post")
     ]
-    return functions, hooks, signal.getsignal(signal.SIGTERM), threading.active_count()
+    return functions, hooks, signal.getsignal(signal.SIGTERM), own_threads()
 
 
 @pytest.mark.page
@@ -107,17 +112,6 @@ def test_a_clean_exit_is_a_finished_run():
     with pytest.raises(SystemExit):
         fitted(after_step=lambda step: step == 6 and sys.exit(0))
     assert (Report.load("profile").status, Report.load("profile").steps.count) == ("finished", 7)
-
-
-@pytest.mark.slow
-def test_sigterm_leaves_a_report_and_still_kills():
-    script = """
-        import os, signal
-        from tests.plain.test_profile import fitted
-        fitted(after_step=lambda step: step == 6 and os.kill(os.getpid(), signal.SIGTERM))
-    """
-    run_script(script, status=-signal.SIGTERM)
-    assert (Report.load("profile").status, Report.load("profile").error.step) == ("interrupted", 6)
 
 
 @pytest.mark.slow

@@ -21,6 +21,7 @@ import torch
 from lightning_prof import ProfilerSuite
 from lightning_prof._atomic import at_once
 from lightning_prof._errors import Guard
+from lightning_prof._threads import own_threads
 from lightning_prof.collectors.lines.arithmetic import judge
 from lightning_prof.collectors.lines.idleness import find_stays
 from lightning_prof.collectors.lines.tally import MAX_STACKS, Key, Tally, tally_for
@@ -308,10 +309,9 @@ def test_an_error_in_prepare_data_leaves_no_thread_even_if_another_callback_fail
 
     with pytest.raises(OSError, match="no network"):
         trainer(ProfilerSuite()).fit(Toy(), Data())
-    assert "lightning_prof sampler" not in [thread.name for thread in threading.enumerate()]
+    assert own_threads() == []
     with pytest.raises(KeyError):
         trainer(Fails(), ProfilerSuite()).fit(Toy(), Data())
-    for thread in threading.enumerate():
-        if thread.name == "lightning_prof sampler":
-            thread.join(30)
-            assert not thread.is_alive()
+    for thread in own_threads():
+        thread.join(30)
+    assert own_threads() == []

@@ -10,7 +10,7 @@ from lightning_prof.report.ranks import AllRanks, Hang
 
 _MOST_GROUPS = 16
 _CLOCKS_DIFFER_S = 2.0
-_LONGEST_SILENCE_S = 150.0  # a rank that is alive saves once a minute
+_LONGEST_SILENCE_S = 150.0  # a rank that is alive saves at least once a minute
 
 
 def first_error(digests: Sequence[Digest]) -> Failure | None:

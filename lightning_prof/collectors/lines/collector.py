@@ -3,19 +3,21 @@
 import threading
 from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import repeat
 from operator import attrgetter
 from typing import NamedTuple
 
-from lightning_prof._patches import Patches
 from lightning_prof._phases import OWN_WORK, RANK_WAIT, STARTUP, is_steady
 from lightning_prof.collectors.base import NEVER, Collector
 from lightning_prof.collectors.lines.idleness import find_stays
 from lightning_prof.collectors.lines.idleness_summary import describe_idleness
 from lightning_prof.collectors.lines.summary import costliest_lines, fitted, judgements_of, summarize_samples
 from lightning_prof.collectors.lines.tally import Key, Tally, tally_for
+from lightning_prof.hooks.installer import installed
+from lightning_prof.hooks.python import WORKER_HOOKS
 from lightning_prof.recording.ledger import Span
 from lightning_prof.recording.recorder import MAX_SIGHTINGS, Sighting
 from lightning_prof.recording.rows import plus
@@ -25,7 +27,6 @@ from lightning_prof.report.schema import Report
 from lightning_prof.sampling.sampler import JOB, Locator, Sample, Sampler
 from lightning_prof.sampling.sites import Site, SiteReader
 from lightning_prof.sampling.stacks import Stack
-from lightning_prof.sampling.workers import equip_new_workers
 
 _MAX_PLACES_IN_A_STEP = 32
 
@@ -61,7 +62,7 @@ class Lines(Collector):
     startup_parts: Mapping[str, str]  # by the name of the function that each is
     _tallies: dict[Key, Tally] = field(default_factory=dict)
     _filing: threading.Lock = field(default_factory=threading.Lock)
-    _patches: Patches = field(default_factory=Patches)
+    _hooks: ExitStack = field(default_factory=ExitStack)
 
     def __post_init__(self) -> None:
         self._sites = SiteReader(self.home)
@@ -74,7 +75,7 @@ class Lines(Collector):
         parts = map(position, repeat(timeline)), rows, recorder.new_sightings(), iter(recorder.clock, None)
         self.sampler.locator = Locator(partial(next, zip(*parts, strict=False)), _moment)
         self.sampler.home = self.home
-        equip_new_workers(self._patches)
+        self._hooks.enter_context(installed(WORKER_HOOKS, self.sampler.guard))
 
     def start(self) -> None:
         self.sampler.hurry()
@@ -92,7 +93,7 @@ class Lines(Collector):
         self.sampler.stop()
 
     def stop(self, error: BaseException | None) -> None:
-        self._patches.undo()
+        self._hooks.close()
 
     def _file_samples(self) -> None:
         """Those of the open span wait, since a plain loop may yet show that their phase was another."""

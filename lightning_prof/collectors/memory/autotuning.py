@@ -33,11 +33,11 @@ class Autotuning(Collector, Listener):
     def entered(self, node: Node) -> None:
         if node.path == "gradient/forward":  # only now is it sure that there is a second step
             self.recorder.unlisten(self)
-            self._first_peak = self.breakdown.sampler.restart_device_peak()
+            self._first_peak = self.breakdown.sampler.forget_device_peak()
 
     def describe(self, report: Report) -> None:
         if (memory := report.memory) and self._first_peak > HIDES_THE_PEAK * (memory.peak_bytes or 0):
             memory.notes.append(
                 f"The first step took {size(self._first_peak)}, as cuDNN tried its algorithms. It makes do with less, "
-                "so that is left out of the peak, and CUDA's counter was reset after it."
+                "so that is left out of the peak."
             )

@@ -34,6 +34,7 @@ _READ_EVERY_S = 0.25
 _READ_AT_MOST_EVERY_S = 0.05
 _READ_EVERY_STEPS = 256
 _STEPS_ALL_READ = 16
+_STEPS_READ_AROUND_BACKWARD = 3  # they stand for the peak where an earlier one hides it
 _GROWTH_WORTH_A_LOOK_BYTES = 8e6
 _LOOKS_APART = 1.5  # the least ratio of the steps of two inventories
 _LONG_INVENTORY_S = 0.5  # as in a very large program, where they must be rarer still
@@ -61,9 +62,8 @@ class MemoryBreakdown(Collector):
 
     def set_up(self) -> None:
         self._inventories = Inventories(self.model, self.home, self.predictions)
-        # After `fit`, people call `test` and then read the counters, so only `fit` may reset them.
         self._counters = HostCounters()
-        self.sampler = MemorySampler(self.device, self._counters, may_reset=self.timeline.recorder.tree.stage == "fit")
+        self.sampler = MemorySampler(self.device, self._counters)
 
     def start(self) -> None:
         self.sampler.read()
@@ -185,21 +185,30 @@ class MemoryBreakdown(Collector):
 
 
 @dataclass
-class GradientCount(Collector, Listener):
-    """In the first step, counts gradients right after backward: by the batch's end they may have been dropped."""
+class BackwardReadings(Collector, Listener):
+    """Reads memory around the first steps' backward passes. By a batch's end, activations and gradients may be gone."""
 
     job = MemoryBreakdown.job
 
     recorder: Recorder
     breakdown: MemoryBreakdown
+    _step: int = 0
 
     def step_begins(self, step: int) -> None:
+        self._step = step
         self.recorder.unlisten(self)
-        if step == 0:
+        if step < _STEPS_READ_AROUND_BACKWARD:
             self.recorder.listen(self)
         else:
             self.wake_at = NEVER
 
+    def entered(self, node: Node) -> None:
+        if node.path == "gradient/backward" and not self.breakdown.failed:
+            self.breakdown.sampler.read()
+
     def left(self, node: Node) -> None:
-        if node.path == "gradient/backward":
+        if node.path != "gradient/backward" or self.breakdown.failed:
+            return
+        self.breakdown.sampler.read()
+        if self._step == 0:
             self.breakdown.count_parts()

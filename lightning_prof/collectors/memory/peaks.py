@@ -12,8 +12,11 @@ class RunningPeak:
     """The highest value of a global high-water mark, which may predate the run and which others may reset."""
 
     def __init__(self, current: int, mark: int | None) -> None:
-        self.value = current
         self.was_reset = False
+        self.start_anew(current, mark)
+
+    def start_anew(self, current: int, mark: int | None) -> None:
+        self.value = current
         self._mark = mark
         self._inherited = mark if mark is not None and mark > HIDES_THE_PEAK * current else None
 

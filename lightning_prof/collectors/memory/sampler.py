@@ -32,11 +32,10 @@ class _Point(NamedTuple):
 
 
 class MemorySampler:
-    def __init__(self, device: Device, counters: HostCounters, may_reset: bool) -> None:
+    def __init__(self, device: Device, counters: HostCounters) -> None:
         self._counters = counters
         self.cuda = device if isinstance(device, CudaDevice) else None
         self._kind = device.kind
-        self._resets: list[str] = []
         self._history = Readings[_Point]()
         self._epoch_ends: deque[_Point] = deque(maxlen=_EPOCHS_KEPT)
         self.workers = WorkerMemory()
@@ -44,19 +43,10 @@ class MemorySampler:
         self._free_heap = self._private_at_heap_reading = 0
         self._host_capacity = host_capacity()
         self._host_now = host = self._counters.read()
-        if may_reset and (host.peak or 0) > HIDES_THE_PEAK * host.resident:
-            reset_host_peak()
-            self._host_now = host = self._counters.read()
         self._host = RunningPeak(host.resident, host.peak)
         self.peak, self.used = self._host, host.resident
         if self.cuda is not None:
             now = self.cuda.memory()
-            if may_reset and now.peak_allocated > HIDES_THE_PEAK * now.allocated:
-                self.cuda.reset_peaks()
-                self._resets.append(
-                    "An earlier peak would have hidden this run's, so CUDA's counter was reset at set-up."
-                )
-                now = self.cuda.memory()
             self._device_capacity = self.cuda.total_bytes()
             self._reserved = RunningPeak(now.reserved, now.peak_reserved)
             self.peak, self.used = RunningPeak(now.allocated, now.peak_allocated), now.allocated
@@ -98,10 +88,13 @@ class MemorySampler:
         self._reserved.expect_reset()
         return peak
 
-    def restart_device_peak(self) -> int:
-        """Return the run's peak so far, and forget it."""
-        self.reset_device_peak()
-        earlier, self.peak.value, self._reserved.value = self.peak.value, self.used, 0
+    def forget_device_peak(self) -> int:
+        """Return the run's peak so far, and start anew. The counter is the script's too, and stays as it is."""
+        assert self.cuda is not None
+        self.read_device()
+        earlier, now = self.peak.value, self.cuda.memory()
+        self.peak.start_anew(now.allocated, now.peak_allocated)
+        self._reserved.start_anew(now.reserved, now.peak_reserved)
         return earlier
 
     @contextmanager
@@ -186,11 +179,11 @@ class MemorySampler:
         return max(point.free_heap for point in points) - points[0].free_heap if is_most else 0
 
     def _notes(self) -> list[str]:
-        notes = list(self._resets)
+        notes = []
         if self._kind not in ("cpu", "cuda"):
             notes.append(f"Only host memory was measured: {self._kind} has no peak counter that the audit reads.")
         if not self.peak.is_exact:
-            notes.append("The peak is the highest reading between steps: the system's own mark predates this run.")
+            notes.append("The peak is the highest of sampled readings: the process had a higher one before.")
         if self.peak.was_reset:
             notes.append("Something else reset the peak counter, so a spike just before a reset may be missed.")
         return notes

@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 from lightning_prof._origins import library_of
 from lightning_prof.collectors.memory.objects import members_of, namespace_of
 
+_WAYS_TO_LOCALS = frozenset(("locals", "f_locals", "getargvalues"))
+_OWN_REFERENCES = 3  # to a frame's dict of locals: the frame's, our variable, and the argument of `getrefcount`
 # To look inside each of a program's thousands of modules takes 10 ms, which a sweep would pay for every fit.
 _modules_of_libraries: set[str] = set()
 
@@ -85,12 +87,16 @@ def _locals(frame: FrameType) -> dict[str, Any]:
     if frame.f_trace is not None or _takes_its_locals(code):
         return {}
     snapshot = frame.f_locals
+    if sys.getrefcount(snapshot) > _OWN_REFERENCES:  # a helper has fetched it for the function, which still has it
+        return dict(snapshot)
     names = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
     return {name: snapshot.pop(name) for name in list(snapshot) if name in names}
 
 
 def _takes_its_locals(code: CodeType) -> bool:
-    if "locals" in code.co_names or "vars" not in code.co_names:
-        return "locals" in code.co_names
+    if not _WAYS_TO_LOCALS.isdisjoint(code.co_names):
+        return True
+    if "vars" not in code.co_names:
+        return False
     pairs = pairwise(dis.get_instructions(code))
     return any(first.argval == "vars" and "CALL" in second.opname for first, second in pairs)

@@ -5,9 +5,8 @@ import sys
 import traceback
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, nullcontext
 from functools import partial
-from operator import length_hint
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
@@ -15,6 +14,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
 
+from lightning_prof._inert import length_of
 from lightning_prof._patches import Patches, between
 from lightning_prof._report import Report
 from lightning_prof.engine.head_start import HeadStart
@@ -22,12 +22,13 @@ from lightning_prof.engine.metrics import time_loggers
 from lightning_prof.engine.options import Options
 from lightning_prof.engine.run import Position, Run
 from lightning_prof.engine.wandb_rows import open_wandb_rows
-from lightning_prof.loops.plain.libraries import saving_functions
+from lightning_prof.hooks.events import following
+from lightning_prof.hooks.huggingface import SAVING_HOOKS
+from lightning_prof.hooks.installer import installed
+from lightning_prof.hooks.torch import LOOP_HOOKS
 from lightning_prof.loops.plain.loop import PlainLoop
-from lightning_prof.loops.plain.signals import calling_on_sigterm
 from lightning_prof.loops.plain.sources import LoaderFacts, Source
 from lightning_prof.loops.plain.steps import NO_BATCH, StepTracker
-from lightning_prof.loops.plain.torch_hooks import following, marked
 from lightning_prof.recording.marks import automatic_phase, this_thread
 
 _Item = TypeVar("_Item")
@@ -48,7 +49,7 @@ class PlainDriver:
         self._sources: dict[int, tuple[Source, weakref.ref[Any]]] = {}  # by the id of a DataLoader's iterator
         self._fetching: list[Source] = []  # a loader may draw on other loaders
         self._backwards: list[bool] = []  # activation checkpointing runs backward inside backward
-        self._updates: list[bool] = []
+        self._updates: list[Any] = []  # the optimizer of the outermost, and None for each inside it
         self._training_lines: dict[_Line, Source] = {}
         self._left_loop_at: tuple[_Line, Position] | None = None
         self._is_busy = False
@@ -60,7 +61,7 @@ class PlainDriver:
         run.set_up()
         run.start()
         self._undo.enter_context(following(run.timeline.recorder, self))
-        self._undo.enter_context(calling_on_sigterm(self.finish))
+        self._undo.enter_context(installed((*LOOP_HOOKS, *SAVING_HOOKS), run.guard))
         self.on_event("wrap_writers")
         if is_script:  # it has no `iterations`, and its first rollout belongs to its first epoch
             self._tracker.epochs.pass_begins(None)
@@ -130,21 +131,20 @@ class PlainDriver:
     def takes_marks(self) -> bool:
         return not self._fetching and not self._tracker.is_outside_steps()
 
-    def _iter_begins(self, arguments: tuple[Any, ...]) -> None:
-        self._source_begins(Source(LoaderFacts(arguments[0])), True)
+    def _iter_begins(self, loader: DataLoader[Any]) -> None:
+        self._source_begins(Source(LoaderFacts(loader)), True)
 
-    def _iter_ended(self, arguments: tuple[Any, ...], iterator: Any, error: BaseException | None) -> None:
-        if error is None:
+    def _iter_ended(self, iterator: Any, error: BaseException | None) -> None:
+        if error is None and self._fetching:
             self._remember(iterator, self._fetching[-1])
         self._source_ended(NO_BATCH, error)
 
-    def _fetch_begins(self, arguments: tuple[Any, ...]) -> None:
-        iterator = arguments[0]
+    def _fetch_begins(self, iterator: object) -> None:
         if id(iterator) not in self._sources:  # it is older than the run
             self._remember(iterator, Source())
         self._source_begins(self._sources[id(iterator)][0], False)
 
-    def _fetch_ended(self, arguments: tuple[Any, ...], batch: Any, error: BaseException | None) -> None:
+    def _fetch_ended(self, batch: Any, error: BaseException | None) -> None:
         self._source_ended(batch if error is None else NO_BATCH, error)
 
     def _remember(self, iterator: object, source: Source) -> None:
@@ -164,6 +164,8 @@ class PlainDriver:
         self._fetching.append(source)
 
     def _source_ended(self, batch: Any, error: BaseException | None) -> None:
+        if not self._fetching:  # a signal handler has raised before the fetch began, or as it ended
+            return
         source = self._fetching.pop()
         if not self._fetching:
             self._tracker.fetch_ended(source, batch, error)
@@ -175,39 +177,42 @@ class PlainDriver:
         if source is not None and not self._fetching:
             self._tracker.source_ended(source)
 
-    def _backward_begins(self, arguments: tuple[Any, ...]) -> None:
+    def _backward_begins(self, tensors: Any) -> None:
         is_first = not self._tracker.has_trained
         self._backwards.append(not self._backwards and not self._fetching and self._tracker.backward_begins())
         if is_first and self._backwards[-1]:
             with self.run.timeline.own_work():
                 # A list would hold this very frame, and that cycle would keep the step's tensors alive.
                 frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
-                loss = tree_leaves(arguments[0])[0]
+                loss = tree_leaves(tensors)[0]
                 self.run.guard.call("reading the precision", self._loop.note_first_backward, loss, frames)
                 if not self.run.has_claimed:
                     self.begin_report()
 
-    def _backward_ended(self, arguments: tuple[Any, ...], result: None, error: BaseException | None) -> None:
-        if self._backwards.pop():
+    def _backward_ended(self, result: None, error: BaseException | None) -> None:
+        if self._backwards and self._backwards.pop():
             self._tracker.backward_ended(error)
             if self._updates_by_hand and error is None:
                 self._tracker.next_step()
 
-    def _update_begins(self, arguments: tuple[Any, ...]) -> None:
-        self._updates.append(not self._updates and self.takes_marks())
-        if self._updates[-1]:
-            self._updates_by_hand = False
-            self._tracker.update_begins(has_closure=any(map(callable, arguments[2:])))
-            if self._tracker.has_trained and not self.run.has_claimed:
-                with self.run.timeline.own_work():
-                    self.begin_report()
+    def _update_begins(self, optimizer: Any, has_closure: bool) -> None:
+        if self._updates or not self.takes_marks():
+            self._updates.append(None)
+            return
+        self._updates.append(optimizer)
+        self._updates_by_hand = False
+        self._tracker.update_begins(has_closure)
+        if self._tracker.has_trained and not self.run.has_claimed:
+            with self.run.timeline.own_work():
+                self.begin_report()
 
-    def _update_ended(self, arguments: tuple[Any, ...], result: Any, error: BaseException | None) -> None:
-        if self._updates and self._updates.pop():
+    def _update_ended(self, result: Any, error: BaseException | None) -> None:
+        optimizer = self._updates.pop() if self._updates else None
+        if optimizer is not None:
             # The first update may bring an optimizer whose model has to be searched for.
             with nullcontext() if self._tracker.updates else self.run.timeline.own_work():
-                self._loop.note_optimizer(arguments[1])
-            self._tracker.update_ended(arguments[1], error)
+                self._loop.note_optimizer(optimizer)
+            self._tracker.update_ended(optimizer, error)
 
     def _gradients_on(self) -> None:
         if not self._fetching:
@@ -223,8 +228,6 @@ class PlainDriver:
         time_loggers(self._loop.given_loggers, self._patches)
         for fabric in self._loop.fabrics:
             self._patches.wrap(fabric, "save", automatic_phase("checkpoint"))
-        for home, name in saving_functions():
-            self._patches.wrap_definition(home, name, partial(marked, "checkpoint"))
         self._wrap_wandb_runs()
 
     def _wrap_wandb_runs(self) -> None:
@@ -273,7 +276,7 @@ class PlainDriver:
         return result
 
     def iterations(self, items: Iterable[_Item]) -> Iterator[_Item]:
-        count = _length_of(items)
+        count = length_of(items) or 0
         for done, item in enumerate(items):
             self.on_event("iteration_begins", max(count - done, 0))
             is_complete = False
@@ -290,10 +293,3 @@ class PlainDriver:
         if not is_complete:
             self._loop_left(None, frame)
         self._tracker.iteration_ended(is_complete)
-
-
-def _length_of(items: Iterable[Any]) -> int:
-    """0 where it is not known. A loader is not asked, because a sampler may shuffle to find its length."""
-    with suppress(Exception):  # the user's own `__len__` may refuse
-        return 0 if isinstance(items, DataLoader) else length_hint(items)
-    return 0

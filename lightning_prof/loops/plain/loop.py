@@ -3,7 +3,7 @@
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from types import FrameType, MappingProxyType, ModuleType
+from types import FrameType, MappingProxyType
 from typing import Any
 
 from torch import Tensor, nn
@@ -17,18 +17,21 @@ from lightning_prof.collectors.progress.time_left import Length
 from lightning_prof.engine.job import ranks_of_this_process
 from lightning_prof.engine.wandb_rows import WandbRows, with_wandb_rows
 from lightning_prof.hardware.device import device_in_use
-from lightning_prof.loops.plain.libraries import live_fabrics, transformers_intervals
+from lightning_prof.hooks.huggingface import saving_and_validation_intervals, trainer_classes
 from lightning_prof.loops.plain.model import (
     PARALLEL_WRAPPERS,
-    find_trained_modules,
     precision_of,
+    trained_modules,
     updates_in_state,
     wrappers_of,
 )
+from lightning_prof.loops.plain.reach import objects_in_reach, uses_torch
 from lightning_prof.loops.plain.replay import PlainReplay
 from lightning_prof.loops.plain.steps import StepTracker
 from lightning_prof.report.schema import Stage
 from lightning_prof.report.system import Settings, System
+
+_MOST_SEARCHES = 3  # for a model. A script may make an optimizer for each sample, and have no model to find
 
 
 class PlainLoop:
@@ -52,9 +55,15 @@ class PlainLoop:
         self.ranks = ranks_of_this_process()
         self.replay: Replay = PlainReplay(self._models_as_called, lambda: not self.tracker.is_outside_steps())
         self._optimizers = weakref.WeakValueDictionary({id(optimizer): optimizer for optimizer in optimizers})
-        self._models = list(map(weakref.ref, models or find_trained_modules(self.optimizers())))
-        self.fabrics = live_fabrics()
-        self._saving_interval, self._validation_interval = transformers_intervals()
+        fabric_classes = _fabric_classes()
+        wanted = [*fabric_classes, *trainer_classes()]
+        if self._optimizers and not models:
+            wanted.append(nn.Module)
+        found = objects_in_reach(*wanted) if wanted else []
+        self._models = list(map(weakref.ref, models or trained_modules(found, self.optimizers())))
+        self._searches_left = _MOST_SEARCHES
+        self.fabrics = [one for one in found if issubclass(type(one), fabric_classes)]
+        self._saving_interval, self._validation_interval = saving_and_validation_intervals(found)
         self.given_loggers = [one for fabric in self.fabrics for one in fabric.loggers] if loggers is None else loggers
         self._precision: str | None = None
         self._earlier_updates: dict[int, int] = {}  # by the id of each optimizer that has updated
@@ -72,14 +81,13 @@ class PlainLoop:
             self._earlier_updates[id(optimizer)] = max(updates_in_state(optimizer) - 1, 0)
         if id(optimizer) not in self._optimizers:
             self._optimizers[id(optimizer)] = optimizer
-            self._models = self._models or list(map(weakref.ref, find_trained_modules([optimizer])))
+            if not self._models and self._searches_left:
+                self._searches_left -= 1
+                self._models = list(map(weakref.ref, trained_modules(objects_in_reach(nn.Module), [optimizer])))
 
     def note_first_backward(self, loss: Tensor, stack: Iterable[FrameType]) -> None:
-        """A library that runs the loop, such as transformers, counts as the user's.
-
-        One that only starts the script, as Hydra, pytest and IPython do, is told apart by its not using torch.
-        """
-        files = (frame.f_code.co_filename for frame in stack if _imports_torch(frame.f_globals))
+        """A library that runs the loop, such as transformers, counts as the user's."""
+        files = (frame.f_code.co_filename for frame in stack if uses_torch(frame))
         self._home = (*folders_of_libraries(files), *(path for module in self.modules() for path in home_of(module)))
         self._precision = precision_of(self.parameters(), loss)
 
@@ -165,6 +173,6 @@ class PlainLoop:
         settings.validation_interval = self._validation_interval
 
 
-def _imports_torch(namespace: dict[str, Any]) -> bool:
-    modules = (value for value in list(namespace.values()) if type(value) is ModuleType)
-    return any(module.__name__.partition(".")[0] == "torch" for module in modules)
+def _fabric_classes() -> tuple[type, ...]:
+    modules = (sys.modules.get(name) for name in ("lightning.fabric.fabric", "lightning_fabric.fabric"))
+    return tuple(module.Fabric for module in modules if module is not None)

@@ -1,6 +1,5 @@
 """Finds and reads the model of a loop that has no LightningModule."""
 
-import gc
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -22,18 +21,14 @@ def wrappers_of(module: nn.Module) -> list[nn.Module]:
     return [module, *wrappers_of(next(module.children()))] if is_wrapper else [module]
 
 
-def live_objects(*kinds: type) -> list[Any]:
-    # `isinstance` would wake lazy proxies.
-    return [one for one in gc.get_objects() if issubclass(type(one), kinds)]
-
-
-def find_trained_modules(optimizers: Iterable[Any]) -> list[nn.Module]:
-    """The outermost of the live modules that hold these optimizers' parameters."""
+def trained_modules(objects: Iterable[Any], optimizers: Iterable[Any]) -> list[nn.Module]:
+    """The outermost of the modules among `objects` that hold these optimizers' parameters."""
     trained = set(map(id, parameters_of(optimizers)))
-    built = [module for module in live_objects(nn.Module) if "_modules" in vars(module)]
-    inner = {id(child) for module in built for child in module._modules.values()}
-    outermost = (module for module in built if id(module) not in inner)
-    return [module for module in outermost if not trained.isdisjoint(map(id, module.parameters()))]
+    # A module that is still being made has no layers yet.
+    modules = [one for one in objects if issubclass(type(one), nn.Module) and "_modules" in vars(one)]
+    holders = [module for module in modules if not trained.isdisjoint(map(id, module.parameters()))]
+    inner = {id(layer) for module in holders for layer in module.modules() if layer is not module}
+    return [module for module in holders if id(module) not in inner]
 
 
 def precision_of(parameters: Sequence[Tensor], loss: Tensor) -> str | None:

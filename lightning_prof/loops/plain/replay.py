@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_leaves
 
 from lightning_prof._origins import is_a
-from lightning_prof._patches import Wrapper
+from lightning_prof._patches import Disposable
 from lightning_prof.loops.plain.model import wrappers_of
 from lightning_prof.tensors.copies import copy_batch
 from lightning_prof.tensors.dry_run import dry_run
@@ -95,7 +95,7 @@ class PlainReplay:
         self._steps_watched += 1
         self._calls = []
         # A model that is copied or saved during this step must not take the profiler with it.
-        before, after = Wrapper(_ignore, self._before), Wrapper(_ignore, self._after)
+        before, after = Disposable(self._before), Disposable(self._after)
         for model in self._models() if self.why_not() is None else ():
             for layer in _callable_layers(model):
                 self._hooks.enter_context(layer.register_forward_pre_hook(before, prepend=True, with_kwargs=True))

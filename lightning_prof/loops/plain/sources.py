@@ -2,12 +2,11 @@
 
 import weakref
 from collections import deque
-from collections.abc import Sized
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
 from lightning_prof.recording.ledger import Span
 
@@ -23,13 +22,6 @@ class LoaderFacts:
         self.batch_sampler = SimpleNamespace(batch_size=getattr(loader.batch_sampler, "batch_size", None))
         self.sampler = SimpleNamespace(num_replicas=getattr(loader.sampler, "num_replicas", None))
         self.loader = weakref.ref(loader)
-        dataset = loader.dataset
-        is_sized = isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset)
-        self._has_one_batch = is_sized and len(dataset) <= (self.batch_size or 0)  # type: ignore[arg-type]
-
-    def __length_hint__(self) -> int:
-        """The loader itself is not asked, because a sampler may shuffle to find its length."""
-        return int(self._has_one_batch)
 
     @property
     def dataset(self) -> object:

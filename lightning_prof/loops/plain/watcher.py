@@ -10,10 +10,12 @@ from lightning_prof.engine import run as engine
 from lightning_prof.engine.head_start import HeadStart
 from lightning_prof.engine.options import LOG_EVERY_N_STEPS, Options
 from lightning_prof.engine.plan import detects_envs
+from lightning_prof.hooks.environments import ENVIRONMENT_HOOKS
+from lightning_prof.hooks.events import following
+from lightning_prof.hooks.installer import installed
+from lightning_prof.hooks.torch import LOOP_HOOKS
 from lightning_prof.loops.plain.driver import PlainDriver
 from lightning_prof.loops.plain.loop import PlainLoop
-from lightning_prof.loops.plain.torch_hooks import following
-from lightning_prof.recording.environments import watching_environments
 from lightning_prof.recording.frames import Opener
 from lightning_prof.recording.marks import this_thread
 from lightning_prof.recording.recorder import Recorder
@@ -39,8 +41,8 @@ class Watcher(Recorder):
         self._undo = ExitStack()
         self._undo.callback(self._head_start.sampler.stop)
         self._undo.enter_context(following(self, self))
-        if detects_envs(requested):
-            self._undo.enter_context(watching_environments())
+        hooks = (*LOOP_HOOKS, *ENVIRONMENT_HOOKS) if detects_envs(requested) else LOOP_HOOKS
+        self._undo.enter_context(installed(hooks, Guard(is_silent=True)))  # the run will warn of any that fail
         self._outer, this_thread.recorder = this_thread.recorder, self
         self.listeners = self._outer.listeners if self._outer else ()
 
@@ -54,8 +56,8 @@ class Watcher(Recorder):
         return False
 
     def on_event(self, event: str, *args: Any) -> None:
-        if event == "new_optimizer_ended" and args[-1] is None:
-            self._optimizers[id(args[0][0])] = args[0][0]
+        if event == "optimizer_made":
+            self._optimizers[id(args[0])] = args[0]
             self._faults.call("--mark", self._apply_marks)
         fetches = bool(self._optimizers) and event in ("iter_begins", "fetch_begins")
         if (fetches or event in ("backward_begins", "update_begins")) and (driver := self._start()) is not None:

@@ -12,7 +12,8 @@ from typing import Any
 from lightning_prof._errors import Guard
 from lightning_prof._patches import Decorator
 from lightning_prof._phases import top_of
-from lightning_prof.recording.environments import watching_environments
+from lightning_prof.hooks.environments import ENVIRONMENT_HOOKS
+from lightning_prof.hooks.installer import installed
 from lightning_prof.recording.frames import Opener
 from lightning_prof.recording.marks import automatic_phase, this_thread
 from lightning_prof.recording.recorder import Recorder
@@ -52,7 +53,7 @@ def starting_at_a_rollout(may_start: Callable[[], bool], start: Callable[[], Rec
                 standby = this_thread.recorder = _Standby(start, stack)
                 stack.callback(standby.step_aside)
                 if sees_envs:
-                    stack.enter_context(watching_environments())
+                    stack.enter_context(installed(ENVIRONMENT_HOOKS, Guard(is_silent=True)))
                 return set_up_data(*args, **kwargs)
 
         return wrapped

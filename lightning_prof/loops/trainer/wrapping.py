@@ -5,8 +5,8 @@ from typing import Any
 
 from lightning_prof._patches import Decorator, Patches, between
 from lightning_prof._phases import STAGE_PHASE
-from lightning_prof.collectors.distributed.waits import as_rank_wait
 from lightning_prof.engine.metrics import time_loggers
+from lightning_prof.hooks.distributed import as_rank_wait
 from lightning_prof.recording.marks import automatic_phase
 from lightning_prof.recording.timeline import Timeline
 

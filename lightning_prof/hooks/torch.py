@@ -1,0 +1,172 @@
+"""Hooks on the few calls to torch that every training loop makes."""
+
+import io
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from lightning_prof._patches import around
+from lightning_prof.hooks.events import as_phase, outside_dynamo, send, takes_marks
+from lightning_prof.hooks.installer import Hook, registering, wrapping, wrapping_in_subclasses
+from lightning_prof.recording.marks import Mark, automatic_phase
+
+_Function = Callable[..., Any]
+_Arguments = tuple[Any, ...]
+_CLOSURE = automatic_phase("gradient/forward")
+_CHECKPOINT = automatic_phase("checkpoint")
+
+
+def _sending(event: str, function: _Function) -> _Function:
+    """Send the call's first argument before it, and its result and error after it."""
+    begins, ended = f"{event}_begins", f"{event}_ended"
+
+    @outside_dynamo
+    def before(args: _Arguments, kwargs: dict[str, Any]) -> None:
+        send(begins, args[0] if args else kwargs.get("tensors"))
+
+    @outside_dynamo
+    def after(token: None, result: Any, error: BaseException | None) -> None:
+        send(ended, result, error)
+
+    return around(function, before, after)
+
+
+def _sending_new_optimizers(initialize: _Function) -> _Function:
+    def after(optimizer: Any, result: None, error: BaseException | None) -> None:
+        if error is None:
+            send("optimizer_made", optimizer)
+
+    return around(initialize, lambda args, kwargs: args[0], after)
+
+
+def _sending_scaled_updates(step: _Function) -> _Function:
+    @outside_dynamo
+    def before(args: _Arguments, kwargs: dict[str, Any]) -> None:
+        send("update_begins", args[1] if len(args) > 1 else kwargs.get("optimizer"), False)
+
+    @outside_dynamo
+    def after(token: None, result: Any, error: BaseException | None) -> None:
+        send("update_ended", result, error)
+
+    return around(step, before, after)
+
+
+@outside_dynamo
+def _before_update(optimizer: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
+    """A closure, as for LBFGS, runs forward and backward inside the update, so it gets a phase of its own."""
+    has_positional_closure = len(args) > 1 and callable(args[1])
+    has_named_closure = callable(kwargs.get("closure"))
+    send("update_begins", optimizer, has_positional_closure or has_named_closure)
+    if has_named_closure and takes_marks():
+        return args, {**kwargs, "closure": _CLOSURE(kwargs["closure"])}
+    if has_positional_closure and takes_marks():
+        return (args[0], _CLOSURE(args[1]), *args[2:]), kwargs
+    return None
+
+
+def _after_update(optimizer: Any, args: _Arguments, kwargs: dict[str, Any]) -> None:
+    send("update_ended", None, None)
+
+
+def _sending_gradients_on(leave: _Function) -> _Function:
+    def wrapped(*args: Any) -> None:
+        leave(*args)
+        if torch.is_grad_enabled():
+            send("gradients_on")
+
+    return outside_dynamo(wrapped)
+
+
+def _as_checkpoint(save: _Function) -> _Function:
+    @outside_dynamo
+    def before(args: _Arguments, kwargs: dict[str, Any]) -> Mark | None:
+        file = args[1] if len(args) > 1 else kwargs.get("f")
+        # Pickling a tensor saves it to a buffer, and that is no checkpoint.
+        if issubclass(type(file), io.BytesIO) or not takes_marks():
+            return None
+        _CHECKPOINT.__enter__()
+        return _CHECKPOINT
+
+    @outside_dynamo
+    def after(mark: Mark | None, result: None, error: BaseException | None) -> None:
+        if mark is not None:
+            mark.__exit__(None, error, None)
+
+    return around(save, before, after)
+
+
+def _phase_hook(target: str, path: str) -> Hook:
+    return Hook(target, wrapping(as_phase(path)), f"the phase `{path}`", "its time may go to another phase")
+
+
+def _gradient_mode_hook(name: str) -> Hook:
+    attach = wrapping(_sending_gradients_on)
+    return Hook(f"torch:{name}.__exit__", attach, "where validation ends", "validation may end late")
+
+
+LOOP_HOOKS = (
+    Hook(
+        "torch.utils.data:DataLoader.__iter__",
+        wrapping(partial(_sending, "iter")),
+        "a pass over a loader",
+        "epochs and the loader's settings are unknown",
+    ),
+    Hook(
+        "torch.utils.data.dataloader:_BaseDataLoaderIter.__next__",
+        wrapping(partial(_sending, "fetch")),
+        "a fetch, and its batch",
+        "loading counts as forward, and samples are not counted",
+    ),
+    Hook(
+        "torch.autograd:backward",
+        wrapping(partial(_sending, "backward")),
+        "a backward pass",
+        "backward counts as forward",
+    ),
+    Hook(
+        "torch.optim:Optimizer.__init__",
+        wrapping(_sending_new_optimizers),
+        "a new optimizer",
+        "an unmodified script is recorded only from its first backward pass",
+    ),
+    Hook(
+        "torch.optim.optimizer:register_optimizer_step_pre_hook",
+        registering(_before_update),
+        "an update",
+        "updates are neither timed nor counted",
+    ),
+    Hook(
+        "torch.optim.optimizer:register_optimizer_step_post_hook",
+        registering(_after_update),
+        "the end of an update",
+        "what follows an update counts as part of it",
+    ),
+    Hook(
+        "torch.amp:GradScaler.step",
+        wrapping(_sending_scaled_updates),
+        "an update that the scaler may skip",
+        "a skipped update is not counted",
+    ),
+    Hook(
+        "torch.optim.lr_scheduler:LRScheduler.step",
+        wrapping_in_subclasses(as_phase("gradient/scheduler")),
+        "the phase `gradient/scheduler`",
+        "its time may go to another phase",
+    ),
+    Hook("torch:save", wrapping(_as_checkpoint), "the phase `checkpoint`", "its time may go to another phase"),
+    _phase_hook("torch.optim:Optimizer.zero_grad", "gradient/zero_grad"),
+    _phase_hook("torch.nn.utils:clip_grad_norm_", "gradient/clip"),
+    _phase_hook("torch.nn.utils:clip_grad_value_", "gradient/clip"),
+    _phase_hook("torch.nn.utils:get_total_norm", "gradient/clip"),
+    _phase_hook("torch.nn.utils:clip_grads_with_norm_", "gradient/clip"),
+    # These are the parts of `clip_grad_norm_`, for a script that imported it by name before the run.
+    _phase_hook("torch.nn.utils.clip_grad:_get_total_norm", "gradient/clip"),
+    _phase_hook("torch.nn.utils.clip_grad:_clip_grads_with_norm_", "gradient/clip"),
+    _phase_hook("torch.amp:GradScaler.unscale_", "gradient/scaler"),
+    _phase_hook("torch.amp:GradScaler.update", "gradient/scaler"),
+    _gradient_mode_hook("no_grad"),
+    _gradient_mode_hook("inference_mode"),
+    _gradient_mode_hook("set_grad_enabled"),
+)
