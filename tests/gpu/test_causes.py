@@ -43,6 +43,7 @@ def gpu(request):
         return real_gpu()
     cuda = request.getfixturevalue(request.param)
     if request.param == "sampled_cuda":  # what the host takes to launch
+        cuda.clock.slow_down(cuda, "check", 0.002)
         cuda.clock.slow_down(nn.functional, "linear", 0.05)
         cuda.clock.slow_down(torch.autograd, "backward", 0.2)
         cuda.clock.slow_down(torch.optim.SGD, "_init_group", 0.1)

@@ -258,6 +258,15 @@ def test_a_long_pause_that_ends_at_a_layer_is_not_launching():
     assert idle_s == pytest.approx({"host": 0.9, "launch": 0.1})
 
 
+def test_what_the_host_does_is_put_in_the_order_of_its_phase_and_not_of_its_samples():
+    phase, launching, preparing = "gradient/forward", Tally(), Tally()
+    launching.add(0.1, 0, 0.95, "python")
+    preparing.add(0.9, 0, 0.45, "python")
+    tallies = {Key(phase, "main", Site("layer")): launching, Key(phase, "main", Site("python")): preparing}
+    stays = find_stays(tallies, {phase: 1.0}, {phase: (1.0, 0.5)})[phase]
+    assert [stay.role for stay in stays if stay.key] == ["host", "launch"]
+
+
 def test_a_sample_after_a_call_that_held_the_gil_was_held_up():
     def holds_the_gil():
         ctypes.PyDLL(None).usleep(100_000)
