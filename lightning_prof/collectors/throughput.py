@@ -10,7 +10,13 @@ from lightning_prof._errors import Guard
 from lightning_prof.collectors.base import NEVER, Collector
 from lightning_prof.recording.ledger import Span
 from lightning_prof.report.schema import Report
-from lightning_prof.tensors.batches import count_samples, count_tokens, find_sample_axis, full_batch_size
+from lightning_prof.tensors.batches import (
+    count_samples,
+    count_tokens,
+    find_sample_axis,
+    full_batch_size,
+    stated_batch_size,
+)
 
 _BATCHES_SEARCHED_FOR_TOKENS = 8
 
@@ -35,7 +41,11 @@ class SampleCount(Collector):
 
     def _checked_count(self, batch: Any) -> int:
         loaders = self._loaders()
-        expected = full_batch_size(loaders)
+        expected = stated_batch_size(loaders)
+        is_short = expected is not None and 0 < count_samples(batch) < expected
+        if is_short and find_sample_axis(batch, expected).count_samples(batch) == expected:
+            # Either time comes first, or this is a small dataset's only batch. Only its length can tell.
+            expected = full_batch_size(loaders)
         self._count = find_sample_axis(batch, expected).count_samples
         count, self._most = self._count(batch), math.inf
         if expected is None:

@@ -3,14 +3,16 @@
 import dataclasses
 from collections import UserDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from itertools import islice
+from operator import length_hint
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from lightning_prof._inert import attribute_of, attributes_of, length_of
+from lightning_prof._inert import attribute_of, attributes_of
 
 _MAX_DEPTH = 6
 _MAX_PARTS = 32
@@ -107,15 +109,25 @@ def find_sample_axis(batch: Any, loader_size: int | None) -> SampleAxis:
     return next((axis for axis in _AXES if axis.count_samples(batch) == loader_size), _AXES[0])
 
 
-def full_batch_size(loaders: Sequence[Any]) -> int | None:
-    """How many samples the first batch must hold, where a single loader says so. Its only batch may be short."""
+def stated_batch_size(loaders: Sequence[Any]) -> int | None:
+    """That of a single loader, or of its batch sampler."""
     if len(loaders) != 1:
         return None
     sizes = (getattr(owner, "batch_size", None) for owner in (loaders[0], getattr(loaders[0], "batch_sampler", None)))
-    size = next((size for size in sizes if isinstance(size, int)), None)
-    samples = length_of(getattr(loaders[0], "dataset", None))
-    if size is not None and samples is not None and samples < size:
+    return next((size for size in sizes if isinstance(size, int)), None)
+
+
+def full_batch_size(loaders: Sequence[Any]) -> int | None:
+    """How many samples the first batch must hold, where a single loader with several batches says so.
+
+    This runs the user's `__len__`.
+    """
+    size = stated_batch_size(loaders)
+    if size is None:
         return None
+    with suppress(NotImplementedError):  # how some loaders say that they have no length
+        if length_hint(loaders[0]) == 1 or 0 < length_hint(getattr(loaders[0], "dataset", None)) < size:
+            return None
     return size
 
 

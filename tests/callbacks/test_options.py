@@ -12,7 +12,7 @@ from lightning.pytorch.loggers import CSVLogger
 
 from lightning_prof import PhaseBreakdown, ProfilerSuite, Report, StepTimer, phase
 from lightning_prof.tensors.batches import count_samples, count_tokens
-from tests.toys import STEP_MS, Toy, loader, ms, one_warning, own_ms, profile, spend, toy_ms, trainer, weights
+from tests.toys import STEP_MS, Rows, Toy, loader, ms, one_warning, own_ms, profile, spend, toy_ms, trainer, weights
 
 pytestmark = pytest.mark.usefixtures("clock")
 
@@ -231,6 +231,7 @@ def test_a_count_that_is_not_the_loaders_is_warned_of():
 def test_a_dataset_smaller_than_a_batch_is_counted_as_it_is():
     report = profile(AnyBatch(), train=torch.utils.data.DataLoader([torch.ones(8)] * 5, batch_size=8))
     assert (report.steps.samples_per_step, report.warnings) == (5, [])
+    assert profile(train=torch.utils.data.DataLoader(Rows(3), batch_size=4)).steps.samples_per_step == 3
 
 
 def test_a_callback_given_as_the_profiler():

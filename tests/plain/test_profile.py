@@ -313,6 +313,10 @@ def test_steps_keeps_the_length_and_can_be_asked_for_one_item():
     assert run.report.steps.count == 5
 
 
+def test_a_dataset_smaller_than_a_batch_that_is_as_wide_as_a_batch_is_long():
+    assert fitted(DataLoader(toys.Rows(3), batch_size=4), warmup_steps=0).steps.samples_per_step == 3
+
+
 def test_the_off_switch(monkeypatch, tmp_path):
     monkeypatch.setenv("LIGHTNING_PROF", "0")
     assert (fitted(), list(tmp_path.iterdir())) == (None, [])
