@@ -1,6 +1,7 @@
 """Reads the program's objects without running any of the user's code, which may load data or draw random numbers."""
 
 from functools import cached_property
+from itertools import islice
 from types import FunctionType
 from typing import Any
 
@@ -49,6 +50,18 @@ def attributes_of(owner: object) -> dict[str, Any]:
         return {}
     found = member.__get__(owner)
     return found if issubclass(type(found), dict) else {}
+
+
+def items_of(container: Any, most: int) -> list[Any] | None:
+    """The first items of a list or a tuple, or values of a dict, with no call of a subclass's own; else None."""
+    kind = type(container)
+    if issubclass(kind, dict):
+        return list(islice(dict.values(container), most))
+    if issubclass(kind, list):
+        return list(islice(list.__iter__(container), most))
+    if issubclass(kind, tuple):
+        return list(islice(tuple.__iter__(container), most))
+    return None
 
 
 def length_of(items: Any) -> int | None:

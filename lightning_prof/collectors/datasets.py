@@ -2,7 +2,7 @@
 
 import dis
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.data import Dataset, IterableDataset
 
-from lightning_prof._inert import attributes_of
+from lightning_prof._inert import attributes_of, items_of
 from lightning_prof._origins import FOUNDATIONS, library_of
 from lightning_prof.collectors.base import Collector
 from lightning_prof.recording.timeline import Timeline
@@ -48,7 +48,8 @@ class _State:
         if kind is FunctionType:
             yield from self._variables(value)
         elif not issubclass(kind, type | ModuleType | Tensor | nn.Module) and _is_opened(kind):
-            yield from ((f"{name}[{index}]", item) for index, item in enumerate(islice(_items(value), _ITEMS_OPENED)))
+            items = items_of(value, _ITEMS_OPENED) or []
+            yield from ((f"{name}[{index}]", item) for index, item in enumerate(items))
             yield from ((f"{name}.{key}", item) for key, item in list(dict.items(attributes_of(value))))
             if issubclass(kind, Dataset) or hasattr(kind, "__getitem__"):
                 members = (member for owner in kind.__mro__ for member in vars(owner).values())
@@ -68,18 +69,6 @@ class _State:
             for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
                 with suppress(ValueError):  # the variable has no value yet
                     yield name, cell.cell_contents
-
-
-def _items(value: Any) -> Iterable[object]:
-    """A dataset may be a list or a dict with methods of its own, which must not run."""
-    kind = type(value)
-    if issubclass(kind, dict):
-        return dict.values(value)
-    if issubclass(kind, list):
-        return list.__iter__(value)
-    if issubclass(kind, tuple):
-        return tuple.__iter__(value)
-    return ()
 
 
 def _is_opened(kind: type) -> bool:

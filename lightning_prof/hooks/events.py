@@ -42,9 +42,8 @@ def following(recorder: Recorder, follower: Follower) -> Iterator[None]:
         del _followers[recorder]
 
 
-# Dynamo breaks its graph at each call that sends an event anyway, so this adds no break.
-@outside_dynamo
 def send(event: str, *args: Any) -> None:
+    """Call it from a function that is `outside_dynamo`. Dynamo breaks its graph at each hooked call anyway."""
     follower = _followers.get(this_thread.recorder)
     if follower is not None:
         follower.on_event(event, *args)

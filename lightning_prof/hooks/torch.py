@@ -34,6 +34,7 @@ def _sending(event: str, function: _Function) -> _Function:
 
 
 def _sending_new_optimizers(initialize: _Function) -> _Function:
+    @outside_dynamo
     def after(optimizer: Any, result: None, error: BaseException | None) -> None:
         if error is None:
             send("optimizer_made", optimizer)
@@ -66,6 +67,7 @@ def _before_update(optimizer: Any, args: _Arguments, kwargs: dict[str, Any]) -> 
     return None
 
 
+@outside_dynamo
 def _after_update(optimizer: Any, args: _Arguments, kwargs: dict[str, Any]) -> None:
     send("update_ended", None, None)
 

@@ -7,10 +7,10 @@ import sys
 import traceback
 from collections import deque
 from collections.abc import Iterable
-from itertools import islice
 from types import FrameType, ModuleType
 from typing import Any
 
+from lightning_prof._inert import items_of
 from lightning_prof._origins import FOUNDATIONS, library_of
 from lightning_prof.collectors.memory.objects import ObjectReader
 from lightning_prof.collectors.memory.scopes import users_scopes
@@ -53,13 +53,9 @@ def objects_in_reach(*kinds: type) -> list[Any]:
 
 
 def _parts_of(value: Any, reader: ObjectReader) -> Iterable[Any]:
-    kind = type(value)
-    if issubclass(kind, dict):
-        return list(islice(dict.values(value), _MOST_ITEMS))
-    if issubclass(kind, list):
-        return list.__getitem__(value, slice(_MOST_ITEMS))
-    if issubclass(kind, tuple):
-        return tuple.__getitem__(value, slice(_MOST_ITEMS))
-    if reader.facts(kind).is_module:  # its layers are its own, and no models
+    items = items_of(value, _MOST_ITEMS)
+    if items is not None:
+        return items
+    if reader.facts(type(value)).is_module:  # its layers are its own, and no models
         return ()
     return reader.attributes(value).values()
