@@ -33,6 +33,9 @@ TRANSFER_HOOKS = ("on_before_batch_transfer", "on_after_batch_transfer")
 
 RANK_WAIT = "rank_wait"
 
+# The replay of a CUDA graph that holds a backward pass, and so most of a step.
+GRAPH_REPLAY = "gradient/cuda_graph"
+
 # Where a rank shows that it waits for a slower one.
 WAITING_FOR_RANKS = ("gradient/backward", RANK_WAIT)
 

@@ -58,6 +58,7 @@ class SimulatedCuda:
         self.busy_until = 0.0
         self.waits = self.events_made = self.resets = 0
         self.capturing = self.has_failed = False
+        self.stream = "stream"  # the current one. Kernels run on this one alone
         self.allocated = self.peak = self.reserved = self.peak_reserved = 0
         self.events = weakref.WeakSet()
         self.history = []
@@ -135,7 +136,7 @@ class SimulatedCuda:
         return event
 
     def current_stream(self, device):
-        return "stream"
+        return self.stream
 
     def is_current_stream_capturing(self):
         self.check(may_capture=True)
@@ -156,7 +157,7 @@ class _Event:
     def record(self, stream):
         self.cuda.check()
         self.cuda.launch(0)
-        self.time = self.cuda.busy_until
+        self.time = self.cuda.busy_until if stream == "stream" else self.cuda.clock()
 
     def query(self):
         self.cuda.check()

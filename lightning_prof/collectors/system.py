@@ -73,8 +73,8 @@ class SystemFacts(Collector):
         self.describe_loop(self.system, self.settings)
         self.system.torch_threads = torch.get_num_threads()
         if parameters := [parameter for parameter in self.model.parameters() if not is_lazy(parameter)]:
-            self.system.parameters = sum(one.numel() for one in parameters)
-            self.system.trainable_parameters = sum(one.numel() for one in parameters if one.requires_grad)
+            self.system.parameters = sum(map(_elements, parameters))
+            self.system.trainable_parameters = sum(_elements(one) for one in parameters if one.requires_grad)
         if self.world_size > 1:
             self.system.ranks_per_batch = ranks_per_batch(self.model, self.loaders(), self.world_size)
         if optimizers := self.model.optimizers():
@@ -107,3 +107,8 @@ class SystemFacts(Collector):
         else:
             reason = f"{kind} has no timing events, so host times show launches only; set sync_device=True"
         report.unmeasured["device_s"] = reason
+
+
+def _elements(parameter: torch.Tensor) -> int:
+    """Under DeepSpeed's ZeRO-3 a parameter is empty between its uses, and has its size in an attribute."""
+    return int(getattr(parameter, "ds_numel", parameter.numel()))

@@ -65,7 +65,7 @@ class Run:
         self._began_at = datetime.now(timezone.utc).isoformat(timespec="seconds")
         self._loop = loop
         self._plan = plan = Plan(requested, guard)
-        self._device = device = open_device(loop.device)
+        self.device = device = open_device(loop.device)
         self._startup_s: float | None = None
         self._finished = self.is_discarded = self.has_claimed = False
         self._times_when_published: Report | None = None
@@ -115,7 +115,7 @@ class Run:
         self.output.claim(self._loop.barrier)
 
     def start(self) -> None:
-        self.timeline.start(self._device, self._plan.sync_device, self.guard)
+        self.timeline.start(self.device, self._plan.sync_device, self.guard)
         self._startup_s = self.timeline.recorder.started - self.began
         with self.timeline.own_work():
             self._notify("start")
@@ -144,7 +144,7 @@ class Run:
         if self._finished:
             return False
         failure = None if error is None else self._failure(error, at or self.position())
-        if failure and self._device.is_cuda and self.has_started:
+        if failure and self.device.is_cuda and self.has_started:
             self.output.claim(None)  # ending a capture waits for the device, which may hang
             self._save(status or status_after(error), failure)
         try:

@@ -25,6 +25,9 @@ class Device:
     def name(self) -> str | None:
         return None
 
+    def is_capturing_graph(self) -> bool:
+        return False
+
     def synchronize(self) -> None:
         if self.kind != "cpu":
             torch.get_device_module(self._device).synchronize()
@@ -55,10 +58,12 @@ class CudaDevice(Device):
         if not self.is_capturing_graph():
             torch.cuda.synchronize(self._device)
 
+    def follow_current_stream(self) -> None:
+        """Record later events on the stream that is current now."""
+        self._stream = torch.cuda.current_stream(self._device)
+
     def record_event(self, spare: Any | None) -> Any:
-        """Record an event, reusing `spare`, on the stream that was current at the first call."""
-        if self._stream is None:
-            self._stream = torch.cuda.current_stream(self._device)
+        """Record an event on the stream that is followed, reusing `spare`."""
         event = spare if spare is not None else torch.cuda.Event(enable_timing=True)
         event.record(self._stream)
         return event
@@ -67,7 +72,8 @@ class CudaDevice(Device):
         return bool(event.query())
 
     def seconds_between(self, start: Any, end: Any) -> float:
-        return float(start.elapsed_time(end)) / 1000
+        """Two events on different streams can be reached in either order."""
+        return max(float(start.elapsed_time(end)) / 1000, 0.0)
 
     def memory(self) -> DeviceMemory:
         stats = torch.cuda.memory.memory_stats_as_nested_dict(self._device)
@@ -143,7 +149,11 @@ def device_in_use(of_weights: Iterable[torch.device]) -> torch.device:
     devices = list(of_weights)
     if not devices and torch.cuda.is_initialized():
         return torch.device("cuda", torch.cuda.current_device())
-    return next((device for device in devices if device.type not in ("cpu", "meta")), torch.device("cpu"))
+    return next(filter(is_accelerator, devices), torch.device("cpu"))
+
+
+def is_accelerator(device: torch.device) -> bool:
+    return device.type not in ("cpu", "meta")
 
 
 def has_cudnn_dropout(layer: object) -> bool:

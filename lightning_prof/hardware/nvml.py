@@ -47,7 +47,7 @@ class GpuSensors:
         return float(self._read(pynvml.nvmlDeviceGetMaxClockInfo, pynvml.NVML_CLOCK_SM))
 
     def throttled(self) -> list[str]:
-        bits = self._read(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons)
+        bits = self._read(pynvml.nvmlDeviceGetCurrentClocksEventReasons)
         return [reason for reason, mask in _THROTTLES.items() if bits & mask]
 
     def other_processes_bytes(self) -> int:

@@ -5,7 +5,8 @@
 | `optimizer_made` | the optimizer |
 | `iter_begins`, `fetch_begins`, `backward_begins` | the loader, its iterator, and the loss |
 | `update_begins` | the optimizer, and whether it has a closure |
-| each of those four with `_ended` | the result, and the error |
+| `capture_begins`, `replay_begins` | the CUDA graph |
+| each of those with `_ended` | the result, and the error |
 | `gradients_on` | none |
 """
 

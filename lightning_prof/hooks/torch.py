@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from lightning_prof._patches import around
+from lightning_prof._phases import GRAPH_REPLAY
 from lightning_prof.hooks.events import as_phase, outside_dynamo, send, takes_marks
 from lightning_prof.hooks.installer import Hook, registering, wrapping, wrapping_in_subclasses
 from lightning_prof.recording.marks import Mark, automatic_phase
@@ -156,6 +157,18 @@ LOOP_HOOKS = (
         wrapping_in_subclasses(as_phase("gradient/scheduler")),
         "the phase `gradient/scheduler`",
         "its time may go to another phase",
+    ),
+    Hook(
+        "torch.cuda:CUDAGraph.capture_begin",
+        wrapping(partial(_sending, "capture")),
+        "which CUDA graph is captured",
+        "the replays of a captured step are not counted",
+    ),
+    Hook(
+        "torch.cuda:CUDAGraph.replay",
+        wrapping(partial(_sending, "replay")),
+        f"a captured step, as the phase `{GRAPH_REPLAY}`",
+        "the replays of a captured step are not counted",
     ),
     Hook("torch:save", wrapping(_as_checkpoint), "the phase `checkpoint`", "its time may go to another phase"),
     _phase_hook("torch.optim:Optimizer.zero_grad", "gradient/zero_grad"),

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from lightning_prof._phases import GRAPH_REPLAY
 from lightning_prof.hardware.device import CudaDevice, Device
 from lightning_prof.recording.device_queue import Exposure, Lag
 from lightning_prof.recording.ledger import Ledger, Span
@@ -15,6 +16,8 @@ from lightning_prof.recording.tree import Node
 
 _Edit = Callable[[list[float]], None]
 
+# These show which stream trains. A script may warm up on another, and fetch its batches on a third.
+_ON_THE_TRAINING_STREAM = ("gradient/backward", GRAPH_REPLAY)
 _READ_EVERY = 256
 _WATCH_EVERY = 31  # one span in so many is read at each boundary, which keeps the lag exact
 _MAX_PENDING = 65_536  # far more than CUDA's launch queue lets the host get ahead
@@ -58,9 +61,10 @@ class DeviceTimeline(Listener):
         self._spans = 0
         self._spares: list[Any] = []
         # Each event, with its host time, ends a stretch of the phase at this index, and perhaps a span; or the rows are
-        # edited there.
+        # edited there. During the capture of a CUDA graph, None stands for the event.
         self._pending: deque[tuple[Any, float, int, Span | _Edit | None]] = deque()
         self._lag = Lag(recorder.clock())
+        device.follow_current_stream()
         self._previous = device.record_event(None)
         _holding_events.add(self)
 
@@ -70,6 +74,8 @@ class DeviceTimeline(Listener):
             return self._ledger.summed()
 
     def entered(self, node: Node) -> None:
+        if node.path in _ON_THE_TRAINING_STREAM and not self._device.is_capturing_graph():
+            self._device.follow_current_stream()
         self._mark(None)
 
     def left(self, node: Node) -> None:
@@ -88,9 +94,12 @@ class DeviceTimeline(Listener):
     def finish(self, failed: bool) -> None:
         """Read the last events. It polls, since a wait for a hung device could not be ended."""
         deadline = time.monotonic() + (_FINAL_WAIT_AFTER_ERROR_S if failed else _FINAL_WAIT_S)
-        while self._pending and not self._device.has_reached(self._pending[-1][0]) and time.monotonic() < deadline:
-            time.sleep(0.001)
+        if self._device.is_capturing_graph():
+            return
         self._read_finished()
+        while self._pending and time.monotonic() < deadline:
+            time.sleep(0.001)
+            self._read_finished()
 
     def free_events(self) -> None:
         self._pending.clear()
@@ -98,13 +107,14 @@ class DeviceTimeline(Listener):
         _holding_events.discard(self)
 
     def _mark(self, then: Span | _Edit | None, node: Node | None = None) -> None:
-        ends_span = isinstance(then, Span)
-        if not ends_span and self._device.is_capturing_graph():
+        now, index = self._recorder.clock(), (node or self._recorder.current).index
+        if self._device.is_capturing_graph():
+            if then is not None:
+                self._pending.append((None, now, index, then))
             return
-        now = self._recorder.clock()
         event = self._device.record_event(self._spares.pop() if self._spares else None)
-        self._pending.append((event, now, (node or self._recorder.current).index, then))
-        if ends_span or self._spans % _WATCH_EVERY == 0 or len(self._pending) % _READ_EVERY == 0:
+        self._pending.append((event, now, index, then))
+        if isinstance(then, Span) or self._spans % _WATCH_EVERY == 0 or len(self._pending) % _READ_EVERY == 0:
             self._read_finished()
             if len(self._pending) > _MAX_PENDING:
                 self._pending.clear()
@@ -113,26 +123,34 @@ class DeviceTimeline(Listener):
     def _read_finished(self) -> None:
         clock = self._recorder.clock
         while self._pending:
-            asked_at = clock()
-            if not self._device.has_reached(self._pending[0][0]):
-                self._lag.not_reached_by = asked_at
-                return
-            self._read(*self._pending.popleft(), clock())
+            event, recorded_at, index, then = self._pending[0]
+            self._widen_rows()
+            if event is not None:
+                asked_at = clock()
+                if not self._device.has_reached(event):
+                    self._lag.not_reached_by = asked_at
+                    return
+                self._read(event, recorded_at, index, clock())
+            self._pending.popleft()
+            if isinstance(then, Span):
+                self._end_span(then)
+            elif then is not None:
+                for row in self._rows:
+                    then(row)
 
-    def _read(self, event: Any, recorded_at: float, index: int, then: Span | _Edit | None, reached_by: float) -> None:
+    def _widen_rows(self) -> None:
+        missing = len(self._recorder.tree.nodes) - len(self._rows[0])
+        if missing:
+            for row in self._rows:
+                row += [0.0] * missing
+
+    def _read(self, event: Any, recorded_at: float, index: int, reached_by: float) -> None:
         device_s = self._device.seconds_between(self._previous, event)
         self._spares.append(self._previous)
         self._previous = event
         times = (device_s, *self._lag.advance(recorded_at, device_s, reached_by))
         for row, seconds in zip(self._rows, times, strict=True):
-            if index >= len(row):
-                row += [0.0] * (len(self._recorder.tree.nodes) - len(row))
             row[index] += seconds
-        if isinstance(then, Span):
-            self._end_span(then)
-        elif then is not None:
-            for row in self._rows:
-                then(row)
 
     def _end_span(self, span: Span) -> None:
         (row, *exposure), self._rows = self._rows, ([], [], [])

@@ -25,7 +25,9 @@ _NOT_ARITHMETIC = re.compile(
     r"torchmetrics/|/copy\.py|logger_connector/"
     r"|torch/(serialization|storage|_tensor_str|hub|cuda/memory|onnx/|utils/(tensorboard|data)/)"
 )
-_MODEL = re.compile(r"torch/(autograd/|optim/|amp/|nn/(utils|parallel)/|_dynamo/|_inductor/|_functorch/|_ops\.py)")
+_MODEL = re.compile(
+    r"torch/(autograd/|optim/|amp/|nn/(utils|parallel)/|_dynamo/|_inductor/|_functorch/|_ops\.py|cuda/graphs)"
+)
 _PRODUCTS = re.compile(r"@|(.*\.)?(matmul|\w*mm_?|einsum|tensordot|\w*linear|conv\w*\dd|\w*attention\w*)")
 _CONVERSIONS = ("tensor", "as_tensor", "from_numpy", "Tensor", "FloatTensor", "LongTensor", "item", "tolist", "numpy")
 

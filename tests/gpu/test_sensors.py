@@ -29,7 +29,7 @@ def driver(monkeypatch):
         "PowerUsage": 310_000,
         "ClockInfo": 1100,
         "MaxClockInfo": 1410,
-        "CurrentClocksThrottleReasons": HEAT,
+        "CurrentClocksEventReasons": HEAT,
         "ComputeRunningProcesses": processes,
         "TotalEnergyConsumption": energy,
         "HandleByUUID": "GPU-5f2c",

@@ -70,9 +70,9 @@ def test_a_device_error_keeps_the_times_that_were_read(cuda):
     assert "could be read for 7 steps only" in report.unmeasured["device_s"]
 
 
-def test_events_that_fail_early_give_way_to_host_time(cuda):
+def test_events_that_fail_early_give_way_to_host_time(cuda, monkeypatch):
     def fail(*_):
-        cuda.is_current_stream_capturing = lambda: 1 / 0
+        monkeypatch.setattr(type(cuda.Event(True)), "record", lambda *_: 1 / 0)
 
     with one_warning("timing the device"):
         report = profile(Toy(), LambdaCallback(on_train_batch_end=fail))

@@ -116,7 +116,7 @@ class MemorySampler:
 
     def read_driver(self) -> None:
         """What CUDA's context, libraries and other processes hold, which no tensor can use."""
-        if self.cuda is not None:
+        if self.cuda is not None and not self.cuda.is_capturing_graph():
             outside = self._device_capacity - self.cuda.free_bytes() - self.cuda.memory().reserved
             self._outside_allocator = max(self._outside_allocator, outside)
 

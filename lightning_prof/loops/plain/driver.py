@@ -6,6 +6,7 @@ import traceback
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass, field
 from functools import partial
 from types import CodeType, FrameType
 from typing import Any, TypeVar
@@ -22,6 +23,7 @@ from lightning_prof.engine.metrics import time_loggers
 from lightning_prof.engine.options import Options
 from lightning_prof.engine.run import Position, Run
 from lightning_prof.engine.wandb_rows import open_wandb_rows
+from lightning_prof.hardware.device import is_accelerator
 from lightning_prof.hooks.events import following
 from lightning_prof.hooks.huggingface import SAVING_HOOKS
 from lightning_prof.hooks.installer import installed
@@ -36,35 +38,57 @@ _Line = tuple[CodeType, int]
 _JOB = "following the loop"
 
 
+@dataclass
+class _CapturedWork:
+    """What a CUDA graph does at each replay."""
+
+    has_backward: bool = False
+    optimizers: list[weakref.ref[Any]] = field(default_factory=list)
+
+
 class PlainDriver:
     """Recording starts when this is made, and ends with `finish` or `discard`."""
 
     def __init__(self, loop: PlainLoop, requested: Sequence[Options], head_start: HeadStart, is_script: bool) -> None:
         """`is_script` says that the loop is an unmodified script's, which has been watched from its start."""
-        self.run = run = Run(loop, requested, head_start)
         self.report: Report | None = None
         self._loop, self._requested = loop, requested
-        self._tracker = StepTracker(run.timeline, self._step_done, loop.is_evaluating)
-        loop.follow(self._tracker, lambda: run.timeline.steps_done)
+        self._is_script = is_script
         self._sources: dict[int, tuple[Source, weakref.ref[Any]]] = {}  # by the id of a DataLoader's iterator
         self._fetching: list[Source] = []  # a loader may draw on other loaders
         self._backwards: list[bool] = []  # activation checkpointing runs backward inside backward
         self._updates: list[Any] = []  # the optimizer of the outermost, and None for each inside it
+        self._graphs: weakref.WeakKeyDictionary[Any, _CapturedWork] = weakref.WeakKeyDictionary()
+        self._latest_capture: _CapturedWork | None = None
+        self._replay: _CapturedWork | None = None  # the one under way, if it is a step's
         self._training_lines: dict[_Line, Source] = {}
         self._left_loop_at: tuple[_Line, Position] | None = None
         self._is_busy = False
         self._process = os.getpid()
         self._updates_by_hand = is_script and not loop.optimizers()  # then each backward pass ends a step
         self._patches, self._undo = Patches(), ExitStack()
+        self._start_run(head_start)
+
+    def _start_run(self, head_start: HeadStart) -> None:
+        self.run = run = Run(self._loop, self._requested, head_start)
+        self._tracker = StepTracker(run.timeline, self._step_done, self._loop.is_evaluating)
+        self._loop.follow(self._tracker, lambda: run.timeline.steps_done)
         self._wandb_runs: set[int] = set()
         self._undo.callback(self._patches.undo)
         run.set_up()
         run.start()
         self._undo.enter_context(following(run.timeline.recorder, self))
         self._undo.enter_context(installed((*LOOP_HOOKS, *SAVING_HOOKS), run.guard))
-        self.on_event("wrap_writers")
-        if is_script:  # it has no `iterations`, and its first rollout belongs to its first epoch
+        run.guard.call(_JOB, self._wrap_writers)
+        if self._is_script:  # it has no `iterations`, and its first rollout belongs to its first epoch
             self._tracker.epochs.pass_begins(None)
+
+    def _start_anew_on(self, device: torch.device) -> None:
+        """The weights were not where the work is: they have moved since, or the optimizer's are offloaded."""
+        self._undo.close()
+        self.run.discard()
+        self._loop.device = device
+        self._start_run(HeadStart(self.run.began, self._requested))
 
     def begin_report(self) -> None:
         """From here on the run leaves a report, however it ends."""
@@ -178,7 +202,15 @@ class PlainDriver:
             self._tracker.source_ended(source)
 
     def _backward_begins(self, tensors: Any) -> None:
+        if (capture := self._open_capture()) is not None:
+            capture.has_backward = True
+            self._backwards.append(False)
+            return
         is_first = not self._tracker.has_trained
+        if is_first and not self._fetching and not is_accelerator(self._loop.device):
+            device = getattr(tree_leaves(tensors)[0], "device", self._loop.device)  # an edge of the graph has none
+            if is_accelerator(device):
+                self._start_anew_on(device)
         self._backwards.append(not self._backwards and not self._fetching and self._tracker.backward_begins())
         if is_first and self._backwards[-1]:
             with self.run.timeline.own_work():
@@ -199,6 +231,10 @@ class PlainDriver:
         if self._updates or not self.takes_marks():
             self._updates.append(None)
             return
+        if (capture := self._open_capture()) is not None and capture.has_backward:
+            capture.optimizers.append(weakref.ref(optimizer))
+            self._updates.append(None)
+            return
         self._updates.append(optimizer)
         self._updates_by_hand = False
         self._tracker.update_begins(has_closure)
@@ -213,6 +249,30 @@ class PlainDriver:
             with nullcontext() if self._tracker.updates else self.run.timeline.own_work():
                 self._loop.note_optimizer(optimizer)
             self._tracker.update_ended(optimizer, error)
+
+    def _capture_begins(self, graph: Any) -> None:
+        self._latest_capture = self._graphs[graph] = _CapturedWork()
+
+    def _open_capture(self) -> _CapturedWork | None:
+        """While a graph is captured nothing is computed, so its backward pass and updates are only noted."""
+        if self._latest_capture is not None and not self.run.device.is_capturing_graph():
+            self._latest_capture = None
+        return self._latest_capture
+
+    def _replay_begins(self, graph: Any) -> None:
+        work = self._graphs.get(graph)
+        if work is not None and work.has_backward and self._tracker.backward_begins(is_replayed=True):
+            self._replay = work
+
+    def _replay_ended(self, result: None, error: BaseException | None) -> None:
+        work, self._replay = self._replay, None
+        if work is None:
+            return
+        self._tracker.backward_ended(error, is_replayed=True)
+        for optimizer in work.optimizers:
+            self._tracker.count_update(optimizer(), error)
+        if self._updates_by_hand and error is None:
+            self._tracker.next_step()
 
     def _gradients_on(self) -> None:
         if not self._fetching:

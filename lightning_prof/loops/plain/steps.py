@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from lightning_prof._phases import outside_steps, top_of
+from lightning_prof._phases import GRAPH_REPLAY, outside_steps, top_of
 from lightning_prof.loops.plain.epochs import Epochs
 from lightning_prof.loops.plain.last_batch import LastBatch
 from lightning_prof.loops.plain.sources import LoaderFacts, Source
@@ -24,6 +24,7 @@ _FORWARD, _VALIDATION, _VALIDATION_FORWARD = (
     Mark(path, automatic=True, floating=True) for path in ("gradient/forward", "validation", "validation/forward")
 )
 _BACKWARD, _OPTIMIZER = (Mark(f"gradient/{name}", automatic=True) for name in ("backward", "optimizer"))
+_GRAPH_REPLAY = Mark(GRAPH_REPLAY, automatic=True)
 _FETCHES = {
     (top, starts): Mark(f"{top}/data{'/start' * starts}", automatic=True)
     for top in ("gradient", "validation")
@@ -241,8 +242,8 @@ class StepTracker:
 
     # Backward passes and updates
 
-    def backward_begins(self) -> bool:
-        """Return whether it belongs to a step, and so `backward_ended` must follow."""
+    def backward_begins(self, is_replayed: bool = False) -> bool:
+        """Return whether it belongs to a step, and so `backward_ended` must follow. It may be part of a CUDA graph."""
         self.end_validation()
         if self.is_outside_steps():
             return False
@@ -251,7 +252,7 @@ class StepTracker:
         if self._timeline.in_step and self._step.after_backward is not None:
             self._step.after_backward.refile("other", "gradient/forward")
         self._note_training()
-        self._recorder.enter(_BACKWARD)
+        self._recorder.enter(_GRAPH_REPLAY if is_replayed else _BACKWARD)
         return True
 
     def _note_training(self) -> None:
@@ -272,8 +273,8 @@ class StepTracker:
         step.backwards += 1
         self.has_trained = True
 
-    def backward_ended(self, error: BaseException | None) -> None:
-        self._recorder.leave(_BACKWARD, None, error)
+    def backward_ended(self, error: BaseException | None, is_replayed: bool = False) -> None:
+        self._recorder.leave(_GRAPH_REPLAY if is_replayed else _BACKWARD, None, error)
         if self._step.backwards >= self._usual_backwards:
             self._leave_forward()
             self._step.after_backward = Bookmark(self._recorder)
@@ -286,6 +287,9 @@ class StepTracker:
 
     def update_ended(self, optimizer: object, error: BaseException | None) -> None:
         self._recorder.leave(_OPTIMIZER, None, error)
+        self.count_update(optimizer, error)
+
+    def count_update(self, optimizer: object, error: BaseException | None) -> None:
         step = self._step
         self.updates += 1
         step.updates += 1

@@ -14,6 +14,7 @@ from lightning_prof._errors import is_consequence, is_out_of_memory, message_of
 from lightning_prof.collectors.base import NEVER, Collector
 from lightning_prof.engine.loop import Loop
 from lightning_prof.engine.run import Run
+from lightning_prof.hardware.device import products_use_tf32
 from lightning_prof.loops import script
 from lightning_prof.loops.plain.loop import PlainLoop
 from lightning_prof.loops.plain.sources import LoaderFacts
@@ -137,7 +138,7 @@ def _numeric_settings(loop: Loop) -> Settings:
     dynamo = sys.modules.get("torch._dynamo.utils")
     settings: Settings = {"compile": dynamo is not None and dynamo.counters["stats"]["unique_graphs"] > 0}
     if loop.device.type == "cuda":
-        settings["tf32"] = torch.get_float32_matmul_precision() != "highest"
+        settings["tf32"] = products_use_tf32()
     kinds = [getattr(torch.optim, name) for name in FUSABLE_OPTIMIZERS]
     if fusable := [one for one in loop.optimizers() if type(one) in kinds]:
         settings["fused_optimizer"] = all(one.defaults.get("fused") for one in fusable)
