@@ -7,9 +7,9 @@ from heapq import nlargest
 from pathlib import PureWindowsPath
 from typing import NamedTuple
 
-from lightning_prof.analysis.findings.culprits import steady_lines
 from lightning_prof.report.lines import Line
 from lightning_prof.report.schema import Report
+from lightning_prof.report.shares import steady_lines
 
 # Matching takes time that grows with the square of each. The profiler writes no more than this.
 _MOST_LINES = 100

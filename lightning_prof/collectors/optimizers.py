@@ -8,9 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from lightning_prof.analysis.thresholds import LEAST_EMBEDDING_SHARE
 from lightning_prof.collectors.base import Model
-
-_MOST_WEIGHTS = 0.75
 
 
 def parameters_of(optimizers: Iterable[Any]) -> list[Tensor]:
@@ -52,6 +51,6 @@ def dense_embedding(model: Model) -> str | None:
         else:
             tied.update(weights)
     tables = {key: updated[key] for key in names if key in updated and key not in tied}
-    if sum(tables.values()) <= _MOST_WEIGHTS * sum(updated.values()):
+    if sum(tables.values()) <= LEAST_EMBEDDING_SHARE * sum(updated.values()):
         return None
     return names[max(tables, key=tables.__getitem__)]

@@ -5,8 +5,7 @@ from typing import Any
 
 from lightning_prof._phases import leaf_of
 from lightning_prof._units import amount, counted, duration, size, step_name
-from lightning_prof.analysis.findings.culprits import steady_lines
-from lightning_prof.analysis.findings.ranks import waiting_seconds
+from lightning_prof.analysis.account.ranks import waiting_seconds
 from lightning_prof.analysis.ranks.digest import SLOWEST_LISTED
 from lightning_prof.render import capture_tables
 from lightning_prof.render.memory_facts import memory_facts, memory_parts
@@ -18,7 +17,7 @@ from lightning_prof.report.findings import Finding
 from lightning_prof.report.lines import Line
 from lightning_prof.report.ranks import Rank
 from lightning_prof.report.schema import Report
-from lightning_prof.report.shares import steady_total, timeline_seconds
+from lightning_prof.report.shares import steady_lines, steady_total, timeline_seconds
 from lightning_prof.report.times import SlowStep
 
 _PHASE_TONES: dict[str, Tone] = {"rollout": "rollout", "gradient": "gradient"}

@@ -1,6 +1,10 @@
-"""Sums over a report's phases, and a rank's share of the CPUs."""
+"""Sums over a report's phases, choices among its lines, and a rank's share of the CPUs."""
 
-from lightning_prof._phases import WAITING_FOR_RANKS, parent_of
+from collections.abc import Iterable
+
+from lightning_prof._phases import WAITING_FOR_RANKS, is_steady, is_within, parent_of
+from lightning_prof.report.lines import Line
+from lightning_prof.report.schema import Report
 from lightning_prof.report.system import System
 from lightning_prof.report.times import Phase
 
@@ -36,3 +40,21 @@ def cpus_of_a_rank(system: System) -> int:
 def work_seconds(phases: dict[str, Phase]) -> float:
     """A rank's time outside the two phases in which it can wait for the others."""
     return steady_total(phases) - sum(seconds_in(phases, path) for path in WAITING_FOR_RANKS)
+
+
+def steady_lines(report: Report) -> list[Line]:
+    return [line for line in report.lines if is_steady(line.phase)]
+
+
+def lines_in(lines: Iterable[Line], path: str) -> list[Line]:
+    return [line for line in lines if is_within(line.phase, path)]
+
+
+def lines_of_rank(report: Report, rank: int | None) -> list[Line]:
+    """A merged report has all the lines of its first rank, and the costliest of the ranks that hold it up."""
+    if rank in (None, report.rank):
+        return report.lines
+    for entry in report.ranks:
+        if entry.rank == rank:
+            return entry.lines
+    return []

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from lightning_prof.analysis.findings.loaders import MOST_WAITING_WORKERS
+from lightning_prof.analysis.thresholds import MOST_WAITING_WORKERS
 from lightning_prof.report.shares import cpus_of_a_rank, seconds_in, steady_total
 from lightning_prof.tune.messages import Measurement, Settings, Value
 from lightning_prof.tune.settings import DEBUGGING

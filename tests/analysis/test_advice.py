@@ -9,8 +9,8 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, get_worker_info
 
 import lightning_prof
+from lightning_prof.analysis.account.slowdown import find_slowdown, work_grew
 from lightning_prof.analysis.findings import find
-from lightning_prof.analysis.findings.slowdown import slowdown, work_grew
 from lightning_prof.hardware import host
 from lightning_prof.report.lines import Line, Place
 from lightning_prof.report.memory import Holder
@@ -250,7 +250,7 @@ def test_a_machine_that_slows_down_does_not_explain_a_longer_sleep(kind, waits, 
         block.phases = {phase: factor * seconds for phase, seconds in block.phases.items()}
     seconds = report.phases[path].steady_s
     report.lines = [Line(PLACE, path, seconds=seconds, kind=kind, waiting_s=seconds * waits, growth_s=0.12)]
-    assert any(slowdown(report)) == is_slowdown
+    assert (find_slowdown(report) is not None) == is_slowdown
 
 
 @pytest.mark.parametrize(("last_ms", "kind"), [(40, "hot_line"), (60, "slowdown")])

@@ -15,9 +15,9 @@ from torch.utils.data import DataLoader
 from torchmetrics import MeanMetric
 
 from lightning_prof import CallGraph, ProfilerSuite, Report, phase
+from lightning_prof.analysis.account.ranks import waiting_seconds
 from lightning_prof.analysis.findings import find
 from lightning_prof.analysis.findings.pauses import period_of
-from lightning_prof.analysis.findings.ranks import waiting_seconds
 from lightning_prof.engine import run as engine
 from lightning_prof.report.lines import Line, Place
 from lightning_prof.report.reading import parse_report

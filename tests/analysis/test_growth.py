@@ -1,6 +1,6 @@
 import pytest
 
-from lightning_prof.analysis.growth import growth_over_epochs, sparse_steady_growth, steady_growth
+from lightning_prof.analysis.trends import growth_over_epochs, sparse_steady_growth, steady_growth
 
 MB = 10**6
 

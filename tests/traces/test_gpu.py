@@ -2,7 +2,7 @@
 
 import pytest
 
-from lightning_prof.analysis.traces.findings import find_in_trace
+from lightning_prof.analysis.findings import find_in_trace
 from lightning_prof.analysis.traces.gpu import gpu_summary
 from lightning_prof.analysis.traces.layers import own_costs
 from lightning_prof.analysis.traces.operators import costliest_operators
@@ -50,7 +50,26 @@ def test_idle_time_and_exposed_communication():
     assert (gpu.communication_s, gpu.exposed_communication_s) == pytest.approx((1005e-6, 600e-6))
     assert [kernel.name for kernel in gpu.kernels] == ["ncclKernel_AllReduce", "gemm", "add"]
     assert sum(gap.idle_s for gap in gpu.gaps) == pytest.approx(300e-6)
-    assert findings(run)[0].kind == "collective_bound"
+
+
+@pytest.mark.parametrize("kernel", ["ncclKernel_AllReduce", "multimem_all_reduce_kernel<c10::BFloat16, 16>"])
+@pytest.mark.parametrize(("length", "kinds"), [(600, []), (6000, ["collective_bound"])])
+def test_exposed_communication_is_a_finding_once_it_is_long(kernel, length, kinds):
+    run = Recording()
+    run.launch("gemm", 1000)
+    run.launch(kernel, length)
+    assert [finding.kind for finding in findings(run)] == kinds
+
+
+@pytest.mark.parametrize("runtime", ["cuda", "hip"])
+def test_freeing_memory_is_the_allocators_cost_and_no_sync_of_the_users(runtime):
+    def frees(run):
+        with run.operator("aten::convolution"):
+            run.call("Free", 20_000)
+
+    [finding] = findings(training(after=frees, runtime=runtime))
+    assert (finding.kind, f"{runtime}Free in aten::convolution" in finding.evidence) == ("gpu_idle", True)
+    assert ("allocator" in finding.advice, ".item()" in finding.advice) == (True, False)
 
 
 def test_kernels_go_to_the_phase_that_launched_them_whenever_they_run():

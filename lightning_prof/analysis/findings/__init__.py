@@ -1,78 +1,107 @@
-"""Findings: pure functions of a Report, one small rule each. Their thresholds are all in `floors`."""
+"""Findings: each rule claims the rows of the account that share a remedy, and says what to do about them."""
 
 from collections.abc import Callable, Iterable
 
-from lightning_prof.analysis.findings import (
-    contention,
-    costs,
-    debugging,
-    gpu,
-    hangs,
-    lines,
-    memory,
-    optimizers,
-    pauses,
-    phases,
-    ranks,
-    rollouts,
-    slowdown,
-)
+from lightning_prof._units import duration
+from lightning_prof.analysis.account.costs import Account
+from lightning_prof.analysis.account.runs import account_of_run
+from lightning_prof.analysis.account.traces import account_of_trace
+from lightning_prof.analysis.findings import gpu, hangs, lines, memory, pauses, phases, process, ranks, rollouts
+from lightning_prof.report.captures import Gpu
 from lightning_prof.report.findings import Finding
+from lightning_prof.report.lines import Place
 from lightning_prof.report.schema import Report
 
-RULES: tuple[Callable[[Report], Iterable[Finding]], ...] = (
+# A row goes to the first rule that claims it, so the more particular rules come first.
+RULES: tuple[Callable[[Account], Iterable[Finding]], ...] = (
+    # Threats and start-up, which have no rows
     hangs.hang,
     memory.memory_pressure,
     memory.memory_leak,
-    debugging.debug_setting,
-    contention.cpu_contention,
-    lines.hot_line,
-    gpu.gpu_idle,
-    gpu.host_sync,
-    gpu.transfer_bound,
     lines.slow_startup,
-    slowdown.slowdown,
+    # By cause or pattern, in whichever phase
+    lines.slowdown,
+    process.debug_setting,
+    process.cpu_contention,
+    pauses.recompile,
+    pauses.gc_pause,
+    pauses.stall,
+    ranks.straggler,
+    ranks.imbalance,
+    ranks.collective_bound,
+    gpu.transfer_bound,
+    gpu.host_sync,
+    # By phase, whatever the cause
     phases.input_bound,
     rollouts.rollout_bound,
-    optimizers.optimizer_bound,
     phases.slow_hook,
     phases.logging_bound,
     phases.checkpoint_bound,
     phases.validation_bound,
-    pauses.stall,
-    pauses.gc_pause,
-    pauses.recompile,
-    ranks.straggler,
-    ranks.imbalance,
-    ranks.collective_bound,
+    # The rest of the step
+    lines.hot_line,
+    phases.optimizer_bound,
+    gpu.gpu_idle,
 )
 
-# Of two findings at one line, the one with more seconds stays, after a more specific kind has been given this weight.
-_SPECIFICITY = {
-    "slowdown": 3.0,  # so it wins once the line's time has doubled; a busy machine alone can do nearly that
-    "collective_bound": 3.0,
-    "stall": 2.0,
-    "straggler": 2.0,
-    "imbalance": 2.0,
-    "gc_pause": 1.3,
-    "cpu_contention": 0.25,
-    "slow_startup": 0.25,
-}
+_PAID_ONCE = ("slow_startup", "recompile")
 
 
 def find(report: Report) -> list[Finding]:
-    """Threats to the run and settings of unknown cost first, then the costliest."""
-    report = gpu.without_hidden_time(report)
-    findings = _one_for_each_cause([finding for rule in RULES for finding in rule(report)])
+    """A run's findings."""
+    return findings_of(account_of_run(report))
+
+
+def find_in_trace(gpu_summary: Gpu) -> list[Finding]:
+    """A trace's findings."""
+    return findings_of(account_of_trace(gpu_summary))
+
+
+def findings_of(account: Account) -> list[Finding]:
+    """Threats to the run and settings of unknown cost come first, and then the costliest."""
+    findings: list[Finding] = []
+    for rule in RULES:
+        findings += rule(account)
     for finding in findings:
-        costs.add_cost(finding, report)
-    return sorted(findings, key=lambda finding: (finding.seconds_lost is not None, -(finding.seconds_lost or 0.0)))
+        _add_whole_run_cost(finding, account.report)
+    threats = [finding for finding in findings if finding.seconds_lost is None]
+    costs = [finding for finding in findings if finding.seconds_lost is not None]
+    return threats + _costliest_first(_one_for_each_line(costs))
 
 
-def _one_for_each_cause(findings: list[Finding]) -> list[Finding]:
-    def weight(finding: Finding) -> float:
-        return (finding.seconds_lost or 0.0) * _SPECIFICITY.get(finding.kind, 1.0)
+def _costliest_first(findings: list[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: -(finding.seconds_lost or 0.0))
 
-    at_lines = [finding for finding in findings if finding.place is not None and finding.seconds_lost is not None]
-    kept = {finding.place: finding for finding in sorted(at_lines, key=weight)}
-    return [finding for finding in findings if finding not in at_lines or kept[finding.place] is finding]
+
+def _add_whole_run_cost(finding: Finding, report: Report) -> None:
+    total_steps = report.progress.total_steps if report.progress else None
+    if finding.seconds_lost is None or not total_steps or not report.steps.count:
+        return
+    seconds = finding.seconds_lost
+    if finding.kind not in _PAID_ONCE:
+        seconds *= total_steps / report.steps.count
+    finding.device_hours = seconds * report.system.world_size / 3600
+    if report.settings.price_per_hour is not None:
+        finding.cost = finding.device_hours * report.settings.price_per_hour
+
+
+def _one_for_each_line(findings: list[Finding]) -> list[Finding]:
+    """A line that is slow in two ways is one finding, in the words of the costlier and with the seconds of both."""
+    kept: list[Finding] = []
+    by_place: dict[Place, Finding] = {}
+    for finding in _costliest_first(findings):
+        if finding.place in by_place:
+            _add_to(by_place[finding.place], finding)
+            continue
+        kept.append(finding)
+        if finding.place is not None:
+            by_place[finding.place] = finding
+    return kept
+
+
+def _add_to(finding: Finding, other: Finding) -> None:
+    where = f" in {other.phase}" if other.phase else ""
+    finding.evidence += f" The same line costs another {duration(other.seconds_lost)}{where} ({other.kind})."
+    for figure in ("seconds_lost", "device_hours", "cost"):
+        if getattr(finding, figure) is not None:
+            setattr(finding, figure, getattr(finding, figure) + getattr(other, figure))

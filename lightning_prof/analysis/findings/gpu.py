@@ -1,132 +1,175 @@
-"""Why the GPU waits: a line of the host's, its launches, its syncs, or copies."""
+"""Why the GPU waits, in a run or in a trace: for copies, after a sync, for launches, or for the host's other work."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from lightning_prof._phases import leaf_of
-from lightning_prof._units import counted, duration, line_name
-from lightning_prof.analysis.findings.culprits import line_advice, name_of, steady_lines, what_it_does
-from lightning_prof.analysis.findings.floors import cost, matters
-from lightning_prof.analysis.findings.lines import is_in_the_step, slow_python
+from lightning_prof._units import counted, line_name
+from lightning_prof.analysis.account.costs import Account, Cost, Costs
+from lightning_prof.analysis.findings.lines import in_the_step
+from lightning_prof.analysis.findings.wording import call_name
+from lightning_prof.analysis.traces import names
 from lightning_prof.report.findings import Change, Finding
-from lightning_prof.report.gpu import GpuUse
-from lightning_prof.report.lines import Line
-from lightning_prof.report.schema import Report
-from lightning_prof.report.shares import own_seconds
 
 
-def without_hidden_time(report: Report) -> Report:
-    """The report as the rules see it. Host time costs nothing while the GPU has work, so that time is taken out."""
-    if (gpu := report.gpu) is None or gpu.exposed_s is None:
-        return report
-    most_s = gpu.exposed_s if gpu.idle_s is None else gpu.idle_s
-    garbage_s = most_s if gpu.idle_s is None else sum(phase.garbage_s for phase in gpu.phases.values())
-    return replace(
-        report,
-        lines=list(map(_exposed_part, report.lines)),
-        gc_s=report.gc_s and min(report.gc_s, garbage_s),
-        cpu=report.cpu and replace(report.cpu, queued_s=min(report.cpu.queued_s or 0.0, most_s)),
-        recompiles=[replace(one, seconds=min(one.seconds, most_s)) for one in report.recompiles],
-    )
+def _worst(costs: Costs) -> Cost:
+    """A row of the line, or else of the phase and call, that has the most of these costs."""
+    seconds: dict[object, float] = {}
+    for cost in costs:
+        key = (cost.phase, cost.place, cost.call)
+        seconds[key] = seconds.get(key, 0.0) + cost.seconds
+    return max(costs, key=lambda cost: seconds[cost.phase, cost.place, cost.call])
 
 
-def _exposed_part(line: Line) -> Line:
-    if line.idle_s is None or not line.seconds or line.kind == "collective":
-        return line
-    share = line.idle_s / line.seconds
-    parts = {
-        name: getattr(line, name) and getattr(line, name) * share for name in ("waiting_s", "python_s", "growth_s")
-    }
-    return replace(line, seconds=line.idle_s, **parts)
+def _where(cost: Cost) -> str:
+    """Such as `at train.py:12 (item())` or `in gradient/forward`."""
+    where = f"in {cost.phase}" if cost.place is None else f"at {line_name(cost.place.file, cost.place.line)}"
+    call = cost.call or (cost.line and cost.line.call)
+    return f"{where} ({call_name(call)})" if call else where
 
 
-def _lost_to_syncs(gpu: GpuUse) -> float:
-    """Without its waits, the host would be that far ahead, and could hide that much of its own work."""
-    phases = gpu.phases.values()
-    return min(sum(phase.idle_s - phase.workers_s for phase in phases), sum(phase.sync_s for phase in phases))
+def _claim(account: Account, costs: Costs, kind: str, evidence: str, advice: str) -> Finding:
+    worst = _worst(costs)
+    return account.claim(costs, Finding(kind, worst.phase, evidence=evidence, advice=advice, place=worst.place))
 
 
-def gpu_idle(report: Report) -> Iterator[Finding]:
-    if (gpu := report.gpu) is None or not gpu.idle_s:
+def transfer_bound(account: Account) -> Iterator[Finding]:
+    costs = account.unclaimed().caused_by("copy", "blocking_copy")
+    if not account.matters(costs.seconds, account.steps):
         return
-    steps = max(report.steps.timed, 1)
-    unexplained = 1 - _lost_to_syncs(gpu) / gpu.idle_s  # the rest is `host_sync`'s
-    named = [culprit for culprit in slow_python(report) if matters(report, culprit.seconds * unexplained, steps)]
-    for culprit in named:
-        evidence = (
-            f"The GPU has nothing to do for {cost(report, culprit.seconds)}, while the host is at {name_of(culprit)}: "
-            f"{duration(culprit.seconds / steps)} a step.{what_it_does(culprit)}"
-        )
-        yield Finding(
-            "gpu_idle", culprit.line.phase, None, culprit.seconds, evidence, line_advice(culprit), culprit.place
-        )
-
-    launching = {path: phase.launching_s for path, phase in gpu.phases.items() if is_in_the_step(report, path)}
-    seconds = min(sum(launching.values()), gpu.idle_s - sum(culprit.seconds for culprit in named))
-    if matters(report, seconds * unexplained, steps):
-        path = max(launching, key=launching.__getitem__)
-        evidence = (
-            f"Launches are the limit: for {cost(report, seconds)}, the GPU finishes each kernel before the host has "
-            f"launched the next. The largest part is in {path}."
-        )
-        advice = (
-            'Launch fewer, larger kernels, with torch.compile, CUDA graphs (mode="reduce-overhead") or a larger batch, '
-            "which changes what is learned."
-        )
-        yield Finding("gpu_idle", path, None, seconds, evidence, advice)
+    worst, is_pinned = _worst(costs), account.report.settings.pin_memory
+    evidence = f"No kernel runs for {account.in_words(costs.seconds)}, because of copies to the GPU {_where(worst)}."
+    fixes = []
+    if is_pinned is None:
+        fixes.append("pin the batch's memory")
+    elif not is_pinned:
+        evidence += " They come from memory that is not pinned."
+        fixes.append("set pin_memory=True on the DataLoader")
+    if worst.cause == "blocking_copy":
+        evidence += " The host waits for each."
+        fixes.append("copy with non_blocking=True")
+    if not fixes:
+        fixes.append("send fewer bytes, such as uint8 images that the GPU converts, or copy on a second stream")
+    advice = ", and ".join(fixes)
+    finding = _claim(account, costs, "transfer_bound", evidence, f"{advice[0].upper()}{advice[1:]}.")
+    if is_pinned is False:
+        finding.changes = [Change("pin_memory", True)]
+    yield finding
 
 
-def host_sync(report: Report) -> Iterator[Finding]:
-    """A host that waits for a busy GPU, and then keeps it busy, is healthy."""
-    steps = max(report.steps.timed, 1)
-    if (gpu := report.gpu) is None or not gpu.phases or not matters(report, seconds := _lost_to_syncs(gpu), steps):
+def host_sync(account: Account) -> Iterator[Finding]:
+    """A host that waits for a busy GPU, and then keeps it busy, is healthy, and has no such rows."""
+    costs = account.unclaimed().caused_by("sync")
+    if not account.matters(costs.seconds, account.steps):
         return
-    path = max(gpu.phases, key=lambda path: gpu.phases[path].sync_s)
-    lines = sorted((line for line in steady_lines(report) if line.sync_s), key=lambda line: -(line.sync_s or 0.0))
-    worst = next((line for line in lines if line.phase == path), None)
+    worst = _worst(costs)
     evidence = (
-        f"The host waits for the GPU {_at(worst, path)}: {duration(gpu.phases[path].sync_s / steps)} a step. That "
-        f"empties the queue, and the GPU is then idle for {cost(report, seconds)}."
+        f"The host waits for the GPU {_where(worst)}. That empties the queue, and the GPU is then idle for "
+        f"{account.in_words(costs.seconds)}."
     )
-    if others := list(dict.fromkeys(line.place for line in lines if worst is None or line.place != worst.place)):
-        first = line_name(others[0].file, others[0].line)
-        evidence += f" It also waits at {counted(len(others), 'other line')}, above all {first}."
-    if leaf_of(path) == "transfer" or (worst and (worst.copy_s or worst.call in (".to", ".cuda"))):
+    others = costs.where(lambda cost: cost.place not in (None, worst.place))
+    if others:
+        places = {cost.place for cost in others}
+        evidence += f" It also waits at {counted(len(places), 'other line')}, above all {_where(_worst(others))}."
+    if _is_a_copy(worst):
         advice = "A blocking copy waits for all earlier work. Copy from pinned memory, with non_blocking=True."
     else:
-        advice = "Keep the value on the GPU, with .detach() in place of .item(), and read it once in many steps."
-    yield Finding("host_sync", path, None, seconds, evidence, advice, worst.place if worst else None)
+        advice = (
+            "Keep values on the GPU, with .detach() in place of .item(), and read them once in many steps. .cpu(), "
+            ".tolist(), a print and a boolean mask each wait too."
+        )
+    yield _claim(account, costs, "host_sync", evidence, advice)
 
 
-def _at(line: Line | None, path: str) -> str:
-    return f"in {path}" if line is None else f"at {line_name(line.place.file, line.place.line)}"
+def _is_a_copy(cost: Cost) -> bool:
+    if leaf_of(cost.phase) == "transfer":
+        return True
+    return cost.line is not None and (bool(cost.line.copy_s) or cost.line.call in (".to", ".cuda"))
 
 
-def transfer_bound(report: Report) -> Iterator[Finding]:
-    """A Trainer's copies have a phase, in which the GPU's own time shows even those that the host does not wait for."""
-    if report.timeline != "device":
+def gpu_idle(account: Account) -> Iterator[Finding]:
+    """The idle time that no line of the user's explains."""
+    if not account.has_idle_time:
         return
-    copying = {path: phase.copy_s for path, phase in (report.gpu or GpuUse()).phases.items()}
-    copying |= {path: seconds for path, seconds in own_seconds(report.phases).items() if leaf_of(path) == "transfer"}
-    seconds, steps = sum(copying.values()), max(report.steps.timed, 1)
-    if not matters(report, seconds, steps):
-        return
-    path = max(copying, key=copying.__getitem__)
-    lines = (line for line in report.lines if line.phase == path and line.copy_s)
-    worst = max(lines, key=lambda line: line.copy_s or 0.0, default=None)
-    # Lightning's own copies do not block.
-    is_blocking = worst is not None and "non_blocking=True" not in (worst.source or "").replace(" ", "")
-    is_pinned = report.settings.pin_memory
+    costs = in_the_step(account)
+    # Only a trace says what the host was in when it was at none of the user's lines.
+    host_work = costs.caused_by("work").where(lambda cost: cost.call is not None)
+    # A launch that had to queue for a CPU is still a launch, unless that was a finding of its own.
+    delayed = costs.caused_by("no_cpu", "blocked", "debugging").where(lambda cost: cost.kind == "arithmetic")
+    for explain, group in (
+        (_launches, Costs(costs.caused_by("launch") + delayed)),
+        (_fetches, host_work.where(lambda cost: leaf_of(cost.phase) == "data")),
+        (_other_host_work, host_work.where(lambda cost: leaf_of(cost.phase) != "data")),
+        (_slow_runtime_calls, costs.caused_by("runtime")),
+        (_queued_work, costs.caused_by("queued")),
+    ):
+        if account.matters(group.seconds, account.steps):
+            yield explain(account, group)
+
+
+def _launches(account: Account, costs: Costs) -> Finding:
+    path = costs.largest_phase()
     evidence = (
-        f"No kernel runs for {cost(report, seconds)}, during copies to the GPU {_at(worst, path)}: "
-        f"{duration(seconds / steps)} a step, {'without' if is_blocking else 'with'} non_blocking=True"
-        + ("." if is_pinned is None else f", from a loader with pin_memory={is_pinned}.")
+        f"Launches are the limit: for {account.in_words(costs.seconds)}, the GPU finishes each kernel before the host "
+        f"has launched the next. The largest part is in {path}."
     )
-    pinning = "pin the batch's memory" if is_pinned is None else "set pin_memory=True on the DataLoader"
-    fixes = [pinning] * (not is_pinned) + ["copy with non_blocking=True"] * is_blocking
-    advice = ", and ".join(fixes) or (
-        "send fewer bytes, such as uint8 images that the GPU converts, or copy the next batch on a second stream"
+    advice = (
+        'Launch fewer, larger kernels, with torch.compile, CUDA graphs (mode="reduce-overhead") or a larger batch, '
+        "which changes what is learned."
     )
-    changes = [Change("pin_memory", True)] if is_pinned is False else []
-    advice = f"{advice[0].upper()}{advice[1:]}."
-    yield Finding("transfer_bound", path, None, seconds, evidence, advice, worst.place if worst else None, changes)
+    if account.is_trace:
+        advice += " Tracing slows each launch, so expect to gain less."
+    return account.claim(costs, Finding("gpu_idle", path, evidence=evidence, advice=advice))
+
+
+def _fetches(account: Account, costs: Costs) -> Finding:
+    evidence = f"The GPU is idle for {account.in_words(costs.seconds)}, while the host fetches a batch."
+    advice = (
+        "Make a sample cheaper to load, or raise the DataLoader's num_workers. Workers change the order of random "
+        "augmentations, and each has its own copy of the dataset."
+    )
+    return _claim(account, costs, "gpu_idle", evidence, advice)
+
+
+def _other_host_work(account: Account, costs: Costs) -> Finding:
+    worst = _worst(costs)
+    evidence = (
+        f"The GPU is idle for {account.in_words(costs.seconds)}, while the host launches nothing for a millisecond or "
+        f"more. The largest part is {_where(worst)}."
+    )
+    advice = "Make that work cheaper or rarer, or move it to a loader worker."
+    if worst.place is None:
+        advice += " A trace made with with_stack=True names the function."
+    return _claim(account, costs, "gpu_idle", evidence, advice)
+
+
+def _slow_runtime_calls(account: Account, costs: Costs) -> Finding:
+    worst = _worst(costs)
+    evidence = (
+        f"The GPU is idle for {account.in_words(costs.seconds)}, while the host is in slow calls to the GPU's runtime. "
+        f"The largest part is {_where(worst)}."
+    )
+    advice = "The first steps load kernels and fill the memory pool, so trace later ones."
+    if names.ALLOCATION.match(worst.call or ""):
+        advice = (
+            "Memory comes from the driver, and not from the caching allocator. Do not call empty_cache() or switch "
+            f"the caching off, and keep tensor shapes alike between steps. {advice}"
+        )
+    return _claim(account, costs, "gpu_idle", evidence, advice)
+
+
+def _queued_work(account: Account, costs: Costs) -> Finding:
+    evidence = (
+        f"The GPU is idle for {account.in_words(costs.seconds)} although its next work has been launched, so a faster "
+        "host would not help."
+    )
+    if costs[0].call == names.GRAPH_REPLAY:
+        advice = (
+            "The trace has replays of CUDA graphs, whose kernels torch.profiler can miss. Check in Nsight Systems, or "
+            "with the graphs off, that the GPU is really idle."
+        )
+    else:
+        advice = (
+            "Check in Nsight Systems whether another process shares the GPU, or a stream waits for another device. If "
+            "the kernels are tiny, fuse them with torch.compile."
+        )
+    return account.claim(costs, Finding("gpu_idle", evidence=evidence, advice=advice))

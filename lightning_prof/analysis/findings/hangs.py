@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from lightning_prof._origins import FOUNDATIONS, library_of
 from lightning_prof._units import counted, duration, line_name, rank_names, step_name
-from lightning_prof.analysis.findings.culprits import call_name
-from lightning_prof.analysis.findings.floors import LONGEST_EXPECTED_PAUSE_S
+from lightning_prof.analysis import thresholds
+from lightning_prof.analysis.account.costs import Account
+from lightning_prof.analysis.findings.wording import call_name
 from lightning_prof.report.findings import Finding
 from lightning_prof.report.lines import Place
 from lightning_prof.report.ranks import AllRanks, Hang
@@ -50,8 +51,9 @@ class Pause(NamedTuple):
     cause: Hang
 
 
-def hang(report: Report) -> Iterator[Finding]:
-    if (pause := explain_pause(report)) is not None and pause.is_hang:
+def hang(account: Account) -> Iterator[Finding]:
+    pause = explain_pause(account.report)
+    if pause is not None and pause.is_hang:
         yield pause.finding
 
 
@@ -80,7 +82,7 @@ def _pause(cause: Hang, rank: int | None, evidence: str, advice: str, is_hang: b
 
 
 def _is_expected(group: Hang) -> bool:
-    return group.expected in _EXPECTED and group.seconds < LONGEST_EXPECTED_PAUSE_S
+    return group.expected in _EXPECTED and group.seconds < thresholds.LONGEST_EXPECTED_PAUSE_SECONDS
 
 
 def _stuck(report: Report, groups: Sequence[Hang]) -> Pause:
@@ -127,7 +129,7 @@ def _unheard_of(groups: Sequence[Hang], everyone: AllRanks) -> Pause:
         advice = "Look in its own output or folder. With a dirpath that all ranks share, one report shows them all."
     rank = (everyone.silent or everyone.missing)[0]
     # A rank with no report here may be at work on a machine with a disk of its own.
-    is_hang = bool(everyone.silent) or groups[0].seconds >= LONGEST_EXPECTED_PAUSE_S
+    is_hang = bool(everyone.silent) or groups[0].seconds >= thresholds.LONGEST_EXPECTED_PAUSE_SECONDS
     return _pause(groups[0], rank, f"{what} {_positions(groups)}", advice, is_hang)
 
 

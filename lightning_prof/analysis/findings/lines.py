@@ -1,28 +1,20 @@
-"""Lines that take a large share of the run, and slow lines before it."""
+"""Lines that take a large share of the step, lines that grow slower, and slow lines before training."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from lightning_prof._phases import STAGE_PHASE, STARTUP, TRANSFER_HOOKS, is_within, leaf_of
 from lightning_prof._units import duration
-from lightning_prof.analysis.findings.culprits import (
-    Advice,
-    Culprit,
-    blame,
-    culprit_of,
-    culprits,
-    line_advice,
-    name_of,
-    steady_lines,
-    what_it_does,
-)
-from lightning_prof.analysis.findings.floors import LEAST_OTHER_STARTUP, LEAST_STARTUP, cost, line_matters
+from lightning_prof.analysis import thresholds
+from lightning_prof.analysis.account.costs import Account, Costs
+from lightning_prof.analysis.account.hotspots import Hotspot, hotspot_of, hotspots, place_of
+from lightning_prof.analysis.account.slowdown import find_slowdown
+from lightning_prof.analysis.findings.wording import blame, line_advice, name_of, sentences, what_it_does
 from lightning_prof.report.findings import Change, Finding
-from lightning_prof.report.lines import Line, Samples
+from lightning_prof.report.lines import Samples
 from lightning_prof.report.schema import Report
 
-_MOST_HOT_LINES = 3
 _KEEP_THE_RESULT = "Save its result to a file, and skip the work when that file exists."
+# Each has its name in a sentence, and its advice.
 _PARTS_OF_STARTUP = {
     "prepare_data": ("prepare_data", _KEEP_THE_RESULT),
     "setup": ("setup", "Do the work once in prepare_data and save it, or do it for each sample as that is read."),
@@ -30,74 +22,128 @@ _PARTS_OF_STARTUP = {
     "hparams": ("Saving hparams", "Keep large objects out of save_hyperparameters, with ignore=[...]."),
     "sanity_check": ("The sanity check", "Set num_sanity_val_steps=0, once validation is known to work."),
 }
+_REST_OF_STARTUP = ("Start-up", "If that line prepares data, save the result and load it in later runs.")
 
 
-def slow_python(report: Report) -> list[Culprit]:
+def in_the_step(account: Account) -> Costs:
+    """The step's own rows. Loading, hooks, rollouts and the other phases have findings of their own."""
+    if account.is_trace:
+        return account.unclaimed()
+    step = STAGE_PHASE[account.report.stage]
+    apart = [f"{step}/data", *(f"{step}/transfer/{hook}" for hook in TRANSFER_HOOKS)]
+    costs = Costs([*account.unclaimed().within(step), *account.unclaimed().within("other")])
+    return costs.where(lambda cost: not any(is_within(cost.phase, path) for path in apart))
+
+
+def hot_line(account: Account) -> Iterator[Finding]:
     """The step's costliest lines that are not the model's own arithmetic."""
-    lines = [_avoidable(report, line) for line in steady_lines(report) if is_in_the_step(report, line.phase)]
-    in_python = [line for line in lines if line.kind == "python"]
-    places = {line.place for line in in_python}
-    collecting = [line for line in lines if line.kind == "garbage" and line.place in places]
-    return culprits([*in_python, *collecting])[:_MOST_HOT_LINES]
+    if account.is_trace:
+        return  # a trace knows functions and not lines, so `gpu_idle` speaks of phases there
+    costs = in_the_step(account).where(lambda cost: cost.cause != "device")
+    places = {cost.place for cost in costs if cost.kind == "python"}
+    # The collections that a line sets off are part of its cost.
+    avoidable = costs.where(lambda cost: cost.kind in ("python", "garbage") and cost.place in places)
+    for hotspot in hotspots(avoidable)[: thresholds.MOST_HOT_LINES]:
+        if _line_matters(account, hotspot.seconds):
+            yield account.claim(hotspot.costs, _hot_line_finding(account, hotspot))
 
 
-def hot_line(report: Report) -> Iterator[Finding]:
-    if report.gpu is not None and report.gpu.idle_s is not None:
-        return  # `gpu_idle` names the lines that matter
-    for culprit in slow_python(report):
-        if not line_matters(report, culprit.seconds):
-            return
-        each = duration(culprit.seconds / max(report.steps.timed, 1))
-        evidence = f"{cost(report, culprit.seconds)} went to {name_of(culprit)}: {each} a step.{what_it_does(culprit)}"
-        if report.system.device not in ("cpu", None):
-            evidence += " The device may have had work queued meanwhile, which would make the gain smaller."
-        yield Finding(
-            "hot_line", culprit.line.phase, None, culprit.seconds, evidence, line_advice(culprit), culprit.place
-        )
-
-
-def is_in_the_step(report: Report, phase: str) -> bool:
-    """Loading, hooks, rollouts and the other phases have findings of their own, which name their lines."""
-    step = STAGE_PHASE[report.stage]
-    apart = (f"{step}/data", *(f"{step}/transfer/{hook}" for hook in TRANSFER_HOOKS))
-    is_inside = is_within(phase, step) or is_within(phase, "other")
-    return is_inside and not any(is_within(phase, path) for path in apart)
-
-
-def _avoidable(report: Report, line: Line) -> Line:
-    """A host that waits for a busy device is healthy, and looks as if it computed. So that part does not count."""
-    if report.system.device in ("cpu", None) or line.where != "main" or line.idle_s is not None:
-        return line
-    return replace(line, seconds=(line.python_s or 0.0) + (line.waiting_s or 0.0))
-
-
-def slow_startup(report: Report) -> Iterator[Finding]:
-    samples = report.samples or Samples()
-    parts = samples.startup if report.steps.count else {}
-    whole_s = (report.startup_s or 0.0) + report.wall_s
-    for path, seconds in parts.items():
-        is_known = leaf_of(path) in _PARTS_OF_STARTUP
-        culprit = culprit_of((line for line in report.lines if line.phase == path and line.kind != "import"), seconds)
-        lost_s = min(seconds if is_known else culprit.seconds if culprit else 0.0, report.startup_s or 0.0)
-        lost_s -= samples.longest_collection.get(path, 0.0)
-        least_s, least_share = LEAST_STARTUP if is_known else LEAST_OTHER_STARTUP
-        if lost_s >= max(least_s, least_share * whole_s):
-            yield _startup_finding(report, path, seconds, lost_s, culprit)
-
-
-def _startup_finding(report: Report, path: str, seconds: float, lost_s: float, culprit: Culprit | None) -> Finding:
-    name, text = _PARTS_OF_STARTUP.get(
-        leaf_of(path), ("Start-up", "If that line prepares data, save the result and load it in later runs.")
+def _line_matters(account: Account, seconds: float) -> bool:
+    least_for_a_brief_line_s = max(
+        thresholds.LEAST_SECONDS,
+        thresholds.BRIEF_LINE_SECONDS * account.steps,
+        thresholds.BRIEF_LINE_SHARE * account.total_s,
     )
-    evidence = f"{name} took {duration(seconds)}, before {duration(report.wall_s)} of {report.stage}."
-    advice, place, settings = Advice(text), culprit and culprit.place, report.settings
-    if path == f"{STARTUP}/hparams" and settings.largest_hparam is not None:
-        evidence += f" The largest of them is {settings.largest_hparam}."
-        ignoring = f"save_hyperparameters(ignore=[{settings.largest_hparam!r}])"
-        advice = Advice(f"Leave it out with {ignoring}, and give it to load_from_checkpoint yourself.")
-        place = settings.hparams_place
+    return seconds >= least_for_a_brief_line_s or account.matters(seconds, account.steps)
+
+
+def _hot_line_finding(account: Account, hotspot: Hotspot) -> Finding:
+    cost, name = account.in_words(hotspot.seconds), name_of(hotspot)
+    each = f"{duration(hotspot.seconds / account.steps)} a step"
+    finding = Finding("hot_line", hotspot.line.phase, advice=line_advice(hotspot), place=hotspot.place)
+    if account.has_idle_time:
+        finding.kind = "gpu_idle"
+        finding.evidence = f"The GPU has nothing to do for {cost}, while the host is at {name}: {each}."
     else:
-        evidence += blame(culprit, seconds)
+        finding.evidence = f"{cost} went to {name}: {each}."
+    finding.evidence = sentences(finding.evidence, what_it_does(hotspot))
+    if not account.has_idle_time and account.report.system.device not in ("cpu", None):
+        finding.evidence += " The device may have had work queued meanwhile, which would make the gain smaller."
+    return finding
+
+
+def slowdown(account: Account) -> Iterator[Finding]:
+    costs = account.unclaimed().where(lambda cost: cost.pattern == "growing")
+    if not account.matters(costs.seconds):
+        return
+    found = find_slowdown(account.report)
+    assert found is not None
+    evidence = (
+        f"Steps grow slower, from {duration(found.early_step_s)} to {duration(found.late_step_s)}, above all in "
+        f"{found.phase}. That has cost {account.in_words(costs.seconds)} so far."
+    )
+    if found.hotspot is not None:
+        evidence = sentences(evidence, f"The line that grew is {name_of(found.hotspot)}.", what_it_does(found.hotspot))
+    advice = _slowdown_advice(found.phase, found.hotspot)
+    finding = Finding("slowdown", found.phase, evidence=evidence, advice=advice, place=place_of(found.hotspot))
+    yield account.claim(costs, finding)
+
+
+def _slowdown_advice(path: str, hotspot: Hotspot | None) -> str:
+    if path == "gradient/backward":
+        return (
+            "Backward may reach into earlier steps. Call .detach() on whatever one step hands to the next, such as a "
+            "hidden state or a running loss. Gradients then stop there."
+        )
+    if hotspot is not None and hotspot.line.kind == "garbage":
+        return "The garbage collector has ever more objects to go through. Keep fewer from each step."
+    subject = "That line" if hotspot else "Something in it"
+    return f"{subject} probably goes through a list or file that grows. Keep a running total, or only the latest items."
+
+
+def slow_startup(account: Account) -> Iterator[Finding]:
+    """Start-up lies before the account's time, so these findings have no rows."""
+    report = account.report
+    if report.samples is None or not report.steps.count:
+        return
+    for path, seconds in report.samples.startup.items():
+        lines = [line for line in report.lines if line.phase == path and line.kind != "import"]
+        hotspot = hotspot_of(Costs.of_lines(lines), seconds)
+        lost_s = _lost_in_startup(report, report.samples, path, hotspot)
+        if lost_s is not None:
+            finding = _startup_finding(report, path, seconds, hotspot)
+            finding.seconds_lost = lost_s
+            yield finding
+
+
+def _lost_in_startup(report: Report, samples: Samples, path: str, hotspot: Hotspot | None) -> float | None:
+    """None where it is too little for a finding."""
+    if leaf_of(path) in _PARTS_OF_STARTUP:
+        lost_s = samples.startup[path]
+        least_s, least_share = thresholds.LEAST_STARTUP_SECONDS, thresholds.LEAST_STARTUP_SHARE
+    else:
+        lost_s = 0.0 if hotspot is None else hotspot.seconds
+        least_s, least_share = thresholds.LEAST_OTHER_STARTUP_SECONDS, thresholds.LEAST_OTHER_STARTUP_SHARE
+    startup_s = report.startup_s or 0.0
+    lost_s = min(lost_s, startup_s) - samples.longest_collection.get(path, 0.0)
+    if lost_s < max(least_s, least_share * (startup_s + report.wall_s)):
+        return None
+    return lost_s
+
+
+def _startup_finding(report: Report, path: str, seconds: float, hotspot: Hotspot | None) -> Finding:
+    name, advice = _PARTS_OF_STARTUP.get(leaf_of(path), _REST_OF_STARTUP)
+    evidence = f"{name} took {duration(seconds)}, before {duration(report.wall_s)} of {report.stage}."
+    largest = report.settings.largest_hparam
+    if path == f"{STARTUP}/hparams" and largest is not None:
+        evidence += f" The largest of them is {largest}."
+        advice = (
+            f"Leave it out with save_hyperparameters(ignore=[{largest!r}]), and give it to load_from_checkpoint "
+            "yourself."
+        )
+        return Finding("slow_startup", path, evidence=evidence, advice=advice, place=report.settings.hparams_place)
+    evidence = sentences(evidence, blame(hotspot, seconds))
+    finding = Finding("slow_startup", path, evidence=evidence, advice=advice, place=place_of(hotspot))
     if path == f"{STARTUP}/sanity_check":
-        advice = Advice(text, (Change("num_sanity_val_steps", 0),))
-    return Finding("slow_startup", path, None, lost_s, evidence, advice.text, place, list(advice.changes))
+        finding.changes = [Change("num_sanity_val_steps", 0)]
+    return finding

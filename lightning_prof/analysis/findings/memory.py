@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from lightning_prof._units import amount, counted, size, step_name
-from lightning_prof.analysis.findings.floors import LEAST_HEADROOM, LEAST_LEAK_BYTES, NEAR_LIMIT_STEPS
-from lightning_prof.analysis.findings.slowdown import work_grew
+from lightning_prof.analysis import thresholds
+from lightning_prof.analysis.account.costs import Account
+from lightning_prof.analysis.account.slowdown import work_grew
 from lightning_prof.report.findings import Change, Finding
 from lightning_prof.report.memory import Holder, Memory
 from lightning_prof.report.schema import Report
@@ -69,23 +70,32 @@ def _of_each_rank(report: Report) -> list[tuple[int | None, Memory]]:
     return [(None, report.memory)] if report.memory else []
 
 
-def _is_leak(memory: Memory, steps: int) -> bool:
+def _is_leak(report: Report, memory: Memory) -> bool:
     growth = memory.growth_bytes_per_step or 0.0
-    return growth > 0 and (growth * steps >= LEAST_LEAK_BYTES or (memory.steps_until_limit or 0) <= NEAR_LIMIT_STEPS)
+    if growth <= 0:
+        return False
+    has_owner = any(holder.kind != "allocator" for holder in memory.growing)
+    if not has_owner and work_grew(report):
+        return False  # it is activations, which grow with the batches
+    is_near_the_limit = (memory.steps_until_limit or 0) <= thresholds.NEAR_LIMIT_STEPS
+    return is_near_the_limit or growth * report.steps.count >= thresholds.LEAST_LEAK_BYTES
 
 
-def _has_owner(memory: Memory) -> bool:
-    return any(holder.kind != "allocator" for holder in memory.growing)
+def _bytes_in_workers(memory: Memory) -> int:
+    return memory.in_workers[0].bytes if memory.in_workers else 0
 
 
-def memory_leak(report: Report) -> Iterator[Finding]:
-    ranks = _of_each_rank(report)
-    # Growth that nothing holds is activations, if the steps grow with it.
-    suspects = [entry for entry in ranks if _has_owner(entry[1])] if work_grew(report) else ranks
-    if leaks := [entry for entry in suspects if _is_leak(entry[1], report.steps.count)]:
-        yield _leak(*min(leaks, key=lambda entry: entry[1].steps_until_limit or 0), report.steps.count)
-    if leaks := [entry for entry in ranks if entry[1].in_workers and entry[1].in_workers[0].bytes >= LEAST_LEAK_BYTES]:
-        yield _leak_in_workers(*max(leaks, key=lambda entry: entry[1].in_workers[0].bytes))
+def memory_leak(account: Account) -> Iterator[Finding]:
+    """Of several ranks, it speaks of the one that is worst off."""
+    report = account.report
+    leaks = [(rank, memory) for rank, memory in _of_each_rank(report) if _is_leak(report, memory)]
+    if leaks:
+        rank, memory = min(leaks, key=lambda entry: entry[1].steps_until_limit or 0)
+        yield _leak(rank, memory, report.steps.count)
+    for rank, memory in sorted(_of_each_rank(report), key=lambda entry: -_bytes_in_workers(entry[1])):
+        if _bytes_in_workers(memory) >= thresholds.LEAST_LEAK_BYTES:
+            yield _leak_in_workers(rank, memory)
+            break
 
 
 def _leak(rank: int | None, memory: Memory, steps: int) -> Finding:
@@ -142,7 +152,8 @@ def _largest_part(memory: Memory, on_host: bool) -> tuple[str, int]:
     return max(((name, held or 0) for name, held in parts.items()), key=lambda part: part[1])
 
 
-def memory_pressure(report: Report) -> Iterator[Finding]:
+def memory_pressure(account: Account) -> Iterator[Finding]:
+    report = account.report
     if report.error is not None and report.error.out_of_memory:
         yield _out_of_memory(report)
         return
@@ -156,7 +167,7 @@ def memory_pressure(report: Report) -> Iterator[Finding]:
     if not near:
         return
     free, on_host, rank, memory = min(near, key=lambda entry: entry[0])
-    if free < LEAST_HEADROOM:
+    if free < thresholds.LEAST_HEADROOM:
         peak, limit = (
             (memory.host_peak_bytes, memory.host_capacity_bytes)
             if on_host

@@ -1,21 +1,19 @@
 """Collection that takes a large share of the run."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from lightning_prof._units import amount, counted
-from lightning_prof.analysis.findings.culprits import Advice, Culprit, line_advice, specific_advice
-from lightning_prof.analysis.findings.floors import cost, matters
-from lightning_prof.analysis.findings.phases import each_call, one_epoch, phase_culprit, phase_finding
+from lightning_prof.analysis import thresholds
+from lightning_prof.analysis.account.costs import Account
+from lightning_prof.analysis.account.hotspots import Hotspot, hotspot_of, place_of
+from lightning_prof.analysis.findings.phases import phase_finding
+from lightning_prof.analysis.findings.wording import Advice, each_call, line_advice, one_epoch, specific_advice
 from lightning_prof.analysis.rollouts import PARTS, rollout_parts
 from lightning_prof.report.findings import Finding
 from lightning_prof.report.rollouts import Rollouts
 from lightning_prof.report.schema import Report
 from lightning_prof.report.shares import seconds_in
 
-_SMALL_BATCH = 8
-_LEAST_CALLS_A_ROUND = 16  # with fewer, collecting and training alternate, and a round is no iteration
-_HANDOVER_S = 0.0002  # about what it costs to pass one environment's step between processes
 _ADVICE = {
     "oracle": "Cache the oracle's answers, or run it in worker processes.",
     "reset": "Reuse environments in place of making them, and reset them in worker processes.",
@@ -25,35 +23,39 @@ _ADVICE = {
 }
 
 
-def rollout_bound(report: Report) -> Iterator[Finding]:
-    seconds = seconds_in(report.phases, "rollout")
-    if not matters(report, seconds):
+def rollout_bound(account: Account) -> Iterator[Finding]:
+    report, costs = account.report, account.unclaimed().within("rollout")
+    if account.is_trace or not account.matters(costs.seconds):
         return
     parts, rollouts = rollout_parts(report), report.rollouts or Rollouts()
     part = max(parts, key=lambda part: sum(parts[part].values()))
-    path, share = max(parts[part], key=parts[part].__getitem__), sum(parts[part].values()) / seconds
-    culprit, evidence = phase_culprit(report, path), f"Rollouts took {cost(report, seconds)}."
-    if part == "policy" and rollouts.policy_batch and not specific_advice(culprit):
+    path = max(parts[part], key=parts[part].__getitem__)
+    share = sum(parts[part].values()) / seconds_in(report.phases, "rollout")
+    hotspot = hotspot_of(costs.within(path))
+    evidence = f"Rollouts took {account.in_words(costs.seconds)}."
+    if part == "policy" and rollouts.policy_batch and not specific_advice(hotspot):
         evidence += f" {share:.0%} of that is the policy, which is {_policy_calls(report, rollouts)}."
-        place = rollouts.policy_place or (culprit and culprit.place)
-        yield Finding("rollout_bound", path, None, seconds, evidence, _batch_advice(rollouts.policy_batch), place)
+        advice, place = _batch_advice(rollouts.policy_batch), rollouts.policy_place or place_of(hotspot)
+        yield account.claim(costs, Finding("rollout_bound", path, evidence=evidence, advice=advice, place=place))
         return
     if path != "rollout":
         above_all = f"the {part}, above all " if part in PARTS else ""
         evidence += f" {share:.0%} of that is {above_all}{path}: {each_call(report, path, 'call')}."
-    finding = phase_finding(report, "rollout_bound", path, seconds, evidence, Advice(""))
-    yield replace(finding, advice=_advice(report, path, part, culprit))
+    yield phase_finding(account, costs, "rollout_bound", path, evidence, Advice(_advice(report, path, part, hotspot)))
 
 
 def _policy_calls(report: Report, rollouts: Rollouts) -> str:
-    calls, rounds = rollouts.policy_calls or 0, rollouts.rounds or 1
-    iterations = rounds if calls >= _LEAST_CALLS_A_ROUND * rounds else report.iterations.count
-    often = f"{counted(round(calls / iterations), 'time')} an iteration" if iterations > 1 else counted(calls, "time")
+    calls, iterations = rollouts.policy_calls or 0, rollouts.rounds or 1
+    if calls < thresholds.LEAST_CALLS_PER_ROUND * iterations:
+        iterations = report.iterations.count
+    often = counted(calls, "time")
+    if iterations > 1:
+        often = f"{counted(round(calls / iterations), 'time')} an iteration"
     return f"called with batch {amount(round(rollouts.policy_batch or 0, 1))}, {often}"
 
 
 def _batch_advice(batch: float) -> str:
-    if batch >= _SMALL_BATCH:
+    if batch >= thresholds.SMALL_POLICY_BATCH:
         return "Each call already serves several environments. Use more of them, or make the policy cheaper to call."
     return (
         "Step more environments in lockstep, as gymnasium.make_vec(name, num_envs=16) does, so that one call serves "
@@ -61,17 +63,17 @@ def _batch_advice(batch: float) -> str:
     )
 
 
-def _advice(report: Report, path: str, part: str, culprit: Culprit | None) -> str:
-    if culprit is not None and (culprit.line.call or "").startswith("multiprocessing."):
+def _advice(report: Report, path: str, part: str, hotspot: Hotspot | None) -> str:
+    if hotspot is not None and (hotspot.line.call or "").startswith("multiprocessing."):
         return "The work is in other processes already. Make it cheaper there, or run more of them if CPUs are free."
-    if advice := specific_advice(culprit):
-        return advice
-    if part == "env" and 0 < _seconds_an_env_step(report, path) < _HANDOVER_S:
+    if specific_advice(hotspot):
+        return specific_advice(hotspot)
+    if part == "env" and 0 < _seconds_per_env_step(report, path) < thresholds.ENV_STEP_HANDOVER_SECONDS:
         return "A step is too short for worker processes to gain. Use an environment that steps a whole batch at once."
     if part in PARTS:
         return _ADVICE[part]
-    if culprit is not None:
-        return _ADVICE["policy"] if culprit.line.kind == "arithmetic" else line_advice(culprit)
+    if hotspot is not None:
+        return _ADVICE["policy"] if hotspot.line.kind == "arithmetic" else line_advice(hotspot)
     if path == "rollout":
         return (
             'Mark its parts, as phase("policy"), phase("env_step"), phase("reset") and phase("oracle"), to see which.'
@@ -79,7 +81,9 @@ def _advice(report: Report, path: str, part: str, culprit: Culprit | None) -> st
     return f"Look inside it with CallGraph({one_epoch(report)})."
 
 
-def _seconds_an_env_step(report: Report, path: str) -> float:
+def _seconds_per_env_step(report: Report, path: str) -> float:
     """0 where the steps were not counted. A merged report has one rank's phases, and all ranks' counts."""
-    steps = report.counts["env_steps"].total if "env_steps" in report.counts else 0
-    return report.phases[path].seconds * (report.all_ranks.count if report.all_ranks else 1) / steps if steps else 0.0
+    if "env_steps" not in report.counts or not report.counts["env_steps"].total:
+        return 0.0
+    ranks = report.all_ranks.count if report.all_ranks else 1
+    return report.phases[path].seconds * ranks / report.counts["env_steps"].total

@@ -18,11 +18,17 @@ NODE = re.compile(f"^{ENGINE}")
 BACKWARD = re.compile(rf"^{ENGINE}|^torch::autograd::|^\w+Backward\d*$")  # before 1.10, torch recorded only the latter
 LIBRARY_OPERATOR = re.compile(r"^(?!autograd::)\w+::")
 
-COLLECTIVE = re.compile(r"nccl|rccl|msccl", re.IGNORECASE)
+# Inference engines and torch's symmetric memory have collective kernels of their own.
+COLLECTIVE = re.compile(
+    r"nccl|rccl|msccl|nvshmem|all_?(reduce|gather|to_?all)|reduce_?scatter|cross_device_reduce", re.IGNORECASE
+)
+GRAPH_REPLAY = "the replay of a CUDA graph"
+RUNTIME_CALL = re.compile(r"(cuda|hip|cu)[A-Z]")
+ALLOCATION = re.compile(r"(cuda|hip|cu)\w*(Malloc|Alloc|Free|MemMap|MemUnmap|MemCreate|MemRelease)")
 GRAPH_LAUNCH = re.compile(r"GraphLaunch")
 UPLOAD = re.compile(r"HtoD|HostToDevice")
 PAGEABLE = re.compile(r"Pageable")
-SYNC = re.compile(r"^(cuda|hip|cu)(\w+Synchronize|Memcpy(WithStream|2D|[HD]to[HD])?|Free(Host)?)(_v\d+|_pt[sd][sz])?$")
+SYNC = re.compile(r"^(cuda|hip|cu)(\w+Synchronize|Memcpy(WithStream|2D|[HD]to[HD])?)(_v\d+|_pt[sd][sz])?$")
 
 # What torch, Lightning and people call the parts of a step. The first that matches counts.
 _FOREIGN_PHASES = {

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from lightning_prof._units import size
-from lightning_prof.analysis.findings.floors import LEAST_LEAK_BYTES
+from lightning_prof.analysis.thresholds import LEAST_LEAK_BYTES
 from lightning_prof.collectors.memory.inventory import Inventory
 from lightning_prof.collectors.memory.places import line_that_adds, line_that_builds
 from lightning_prof.collectors.memory.tracks import Track, innermost, tracks_of

@@ -7,7 +7,7 @@ from dataclasses import replace
 from statistics import mean
 from typing import NamedTuple
 
-from lightning_prof.analysis.growth import growth_over_epochs, steady_growth
+from lightning_prof.analysis.trends import growth_over_epochs, steady_growth
 from lightning_prof.collectors.memory.peaks import HIDES_THE_PEAK, Readings, RunningPeak
 from lightning_prof.collectors.memory.workers import WorkerMemory
 from lightning_prof.hardware.device import CudaDevice, Device

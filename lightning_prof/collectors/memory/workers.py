@@ -4,7 +4,7 @@ import time
 from threading import Lock
 from typing import NamedTuple
 
-from lightning_prof.analysis.growth import sparse_steady_growth
+from lightning_prof.analysis.trends import sparse_steady_growth
 from lightning_prof.collectors.memory.peaks import Readings
 from lightning_prof.hardware.host import WorkerReading, read_workers
 

@@ -1,0 +1,138 @@
+"""The sentences that name a hotspot, say what it does, and say what to do about it."""
+
+import re
+from collections import defaultdict
+from typing import NamedTuple
+
+from lightning_prof._phases import is_within
+from lightning_prof._units import counted, duration, line_name
+from lightning_prof.analysis.account.hotspots import Hotspot
+from lightning_prof.report.findings import Change
+from lightning_prof.report.lines import Samples
+from lightning_prof.report.schema import Report
+from lightning_prof.report.shares import seconds_in
+
+_WHERE = {"thread": ", on a thread that training waits for", "worker": ", in a loader worker"}
+# The first pattern that matches what a line calls gives the advice.
+_ADVICE_BY_CALL = {
+    r"gc\.collect": "Remove the gc.collect(), or call it once an epoch. Tensors are freed without it.",
+    r"operator\.contains": "`in` goes through a list item by item. If that is what it searches, make it a set.",
+    r"copy\.deepcopy": "Copy less often, or only what changes. load_state_dict updates a model's copy in place.",
+    r".*LightningModule\.log": "Each key of self.log has a cost on every step. Log fewer, or log them every few steps.",
+    r"torchmetrics\..*(forward|compute)": "Call the metric's update() in the step, and compute() once an epoch.",
+    r"torchmetrics\.": "Update the metrics every few steps, or only in validation.",
+    r"(sklearn|scipy\.stats)\.": "Keep the predictions, and compute this once an epoch.",
+    r"(matplotlib|seaborn|plotly)\.": "Plot less often, or save the numbers and plot them afterwards.",
+    r"torch\.(save|SummaryWriter)|\w*json\.dump|pickle\.dump|pandas\..*to_csv": "Write less, or less often.",
+    r"\w*json\.load|pickle\.load|yaml\.|pandas\.read_|(torch|numpy)\.load": (
+        "If it reads the same data each time, read that once and keep it."
+    ),
+    r".*\.from_pretrained$": "Load that once, before training, and keep it.",
+    r"pandas\.": "Convert the columns to arrays once, with to_numpy(), and index those.",
+    r"torch\.(tensor|Tensor|\w+Tensor)$": "Build the tensor from one NumPy array, and not from a list.",
+    r"print$|logging\.|tqdm\.": "Print less, or less often.",
+    r"torch\.(empty_cache|synchronize)": "Remove the call from the loop. It makes the host and the GPU take turns.",
+}
+
+
+class Advice(NamedTuple):
+    text: str
+    changes: tuple[Change, ...] = ()
+
+
+def sentences(*parts: str) -> str:
+    """Join those that are not empty."""
+    return " ".join(filter(None, parts))
+
+
+def name_of(hotspot: Hotspot) -> str:
+    line = hotspot.line
+    name = line_name(line.place.file, line.place.line)
+    if line.loop is not None and len({cost.place for cost in hotspot.costs}) > 1:
+        name = f"the loop at {line_name(line.loop.file, line.loop.line)}, above all {name}"
+    return name + _WHERE.get(line.where, "")
+
+
+def call_name(call: str) -> str:
+    """The sampler writes a method of an unknown object as `.item`."""
+    return f"{call[1:]}()" if call.startswith(".") else call
+
+
+def what_it_does(hotspot: Hotspot | None) -> str:
+    """A sentence, which is empty if nothing is known."""
+    if hotspot is None:
+        return ""
+    called = call_name(hotspot.line.call or "")
+    if hotspot.line.kind == "arithmetic" and not hotspot.waits:
+        return "It computes on tensors."
+    if hotspot.is_loop:
+        return f"It computes in a Python loop, which calls {called}." if called else "It computes in a Python loop."
+    if hotspot.waits is None:
+        return f"It calls {called}." if called else ""
+    verb = "waits" if hotspot.waits else "computes"
+    return f"It {verb} in {called}." if called else f"It {verb}."
+
+
+def blame(hotspot: Hotspot | None, seconds: float) -> str:
+    """Sentences to follow a cost of `seconds`. They are empty with no hotspot."""
+    if hotspot is None:
+        return ""
+    return sentences(f"{min(hotspot.seconds / seconds, 1):.0%} of that is {name_of(hotspot)}.", what_it_does(hotspot))
+
+
+def library_behind(report: Report, path: str) -> str:
+    """A sentence for a phase with no line to blame: the library call that most of it goes to, if there is one."""
+    samples = report.samples or Samples()
+    seconds: dict[str, float] = defaultdict(float)
+    for stack in samples.stacks:
+        if is_within(stack.phase, path):
+            frames = [samples.frames[index] for index in stack.frames if 0 <= index < len(samples.frames)]
+            seconds[frames[-1].function if frames else ""] += stack.seconds
+    call = max(seconds, key=seconds.__getitem__, default="")
+    if "." in call and seconds[call] > max(sum(seconds.values()) / 2, seconds_in(report.phases, path) / 3):
+        return f"Most of that is inside {call}."
+    return ""
+
+
+def calls_of(report: Report, path: str) -> int:
+    return max(report.phases[path].calls, 1) if path in report.phases else 1
+
+
+def each_call(report: Report, path: str, noun: str) -> str:
+    """Such as `4 saves of 1.20 s`. It is over the whole run, as in the table, where warm-up's calls are not apart."""
+    calls = calls_of(report, path)
+    return f"{counted(calls, noun)} of {duration(report.phases[path].seconds / calls)}"
+
+
+def one_epoch(report: Report) -> str:
+    """A capture's window on the run's second epoch, if it has one."""
+    blocks = report.iterations.blocks
+    epoch = blocks[0].last - blocks[0].count + 1 if blocks else 0
+    if report.iterations.count > 1:
+        epoch += 1
+    return f"epoch={epoch}"
+
+
+def specific_advice(hotspot: Hotspot | None) -> str:
+    """What to do about the line, where what it calls or its loop says more than "make it cheaper". Otherwise empty."""
+    if hotspot is None or hotspot.line.kind == "arithmetic":
+        return ""
+    for pattern, advice in _ADVICE_BY_CALL.items():
+        if re.match(pattern, hotspot.line.call or ""):
+            return advice
+    if hotspot.is_loop:
+        return "Replace the loop by operations on whole tensors or arrays."
+    return ""
+
+
+def line_advice(hotspot: Hotspot) -> str:
+    advice = specific_advice(hotspot)
+    if advice:
+        return advice
+    if hotspot.line.where == "thread" and hotspot.waits:
+        return "Make that line cheaper, or share its work among more threads."
+    if hotspot.line.where == "thread":
+        return "Make that line cheaper, or share its work among processes, as threads that run Python take turns."
+    if hotspot.waits:
+        return "Do that less often, or on a background thread, so that training does not wait for it."
+    return "Make that line cheaper, or run it less often."

@@ -1,0 +1,124 @@
+"""Every number that decides whether something is a finding, or which advice it gets, with its reason."""
+
+# Any cost
+
+# Of steady time. A smaller gain is hard to tell from the noise between two runs.
+LEAST_SHARE = 0.10
+# Nobody changes a script to gain less, and in a shorter run one hiccup would be a large share.
+LEAST_SECONDS = 0.5
+# Below this it is Lightning's own overhead, beside a tiny model.
+LEAST_SECONDS_PER_CALL = 0.001
+# A trace holds only a few steps, but a cost that is shorter than this is a few slow launches.
+LEAST_SECONDS_IN_A_TRACE = 0.001
+
+# Lines
+
+# A line that explains less of a cost is one of many, and to name it would mislead.
+LEAST_SHARE_OF_A_COST = 0.15
+# A tiny model's step can be made mostly of one brief line. Such a line needs this time per step, and this share.
+BRIEF_LINE_SECONDS = 0.0005
+BRIEF_LINE_SHARE = 1 / 3
+# Once these are mended the run is another, and should be profiled again.
+MOST_HOT_LINES = 3
+
+# Start-up. It is paid once, so it must be long in itself.
+
+# For a part that is the user's own, such as `prepare_data`.
+LEAST_STARTUP_SECONDS = 1.0
+LEAST_STARTUP_SHARE = 0.10
+# For the rest, which holds unavoidable work such as starting a GPU.
+LEAST_OTHER_STARTUP_SECONDS = 3.0
+LEAST_OTHER_STARTUP_SHARE = 0.25
+
+# Pauses
+
+# If more of the steps than this stall, it is the phase that is slow.
+MOST_STALLED_SHARE = 0.25
+# With fewer steps than this, that share says nothing.
+LEAST_STEPS_FOR_A_SHARE = 9
+# The share of the stalls that must keep to a period. The rest may be the machine's.
+LEAST_SHARE_IN_A_PERIOD = 0.8
+# A rank that has less of a stall's time than this only happened to stall too.
+LEAST_SHARE_OF_A_STALL = 0.25
+# Most processes make one full garbage collection soon after their imports, which takes up to this long.
+FIRST_COLLECTION_SECONDS = 1.0
+# After this, a checkpoint or a first step counts as a hang too.
+LONGEST_EXPECTED_PAUSE_SECONDS = 300.0
+
+# Trends, in time and in memory
+
+# A run is cut into this many stretches. With fewer, one jump could not be told from a steady rise.
+TREND_STRETCHES = 6
+# The median slope between stretches, as a share of their mean slope. It is less where one jump makes most of the rise.
+LEAST_MEDIAN_SLOPE = 0.4
+# The last slope, as a share of the usual one. It is less where an allocator or a cache has nearly filled.
+LEAST_LATE_SLOPE = 0.4
+# A stretch is level where its own slope is below this share of the usual one.
+LEVEL_SLOPE = 0.2
+
+# Slowdowns
+
+# Each stretch needs a few steps, or one slow step would set its level.
+LEAST_STEPS_PER_STRETCH = 5
+# Of an early step's time. A machine that warms up or gets busier can add less by itself.
+LEAST_SLOWDOWN = 0.3
+# A phase with a smaller share of the step is too noisy to show how fast the machine is.
+LEAST_SHARE_OF_A_YARDSTICK = 0.05
+# Other processes can take CPUs from busy workers, and spare a training thread that mostly waits.
+DRIFT_OF_WORKERS = 2.0
+# Forward and backward grow together when batches do. The one may then add this many times what the other adds.
+MOST_RATIO_OF_PASSES = 5
+# Of an early step's time. Passes that have grown by this much also explain a growth of memory.
+MUCH_MORE_WORK = 0.5
+
+# CPUs
+
+# Any shared machine keeps a thread queueing now and then, so other processes are blamed only past both of these.
+LEAST_QUEUED_SECONDS = 1.0
+LEAST_QUEUED_SHARE = 0.3
+# A process that gets this share of its CPUs has no other process to blame.
+NEARLY_ALL_CPU_TIME = 0.85
+
+# Loaders
+
+# About what it costs to pass a batch between processes, so workers gain nothing on a quicker batch.
+BATCH_HANDOVER_SECONDS = 0.002
+# Workers that wait need no CPU, but each has its own copy of the dataset.
+MOST_WAITING_WORKERS = 16
+# With less of the wait than this in starting workers, keeping them is not the first thing to try.
+LEAST_SHARE_IN_RESTARTS = 1 / 3
+# Workers start in less than this, so a longer wait in each pass has another cause.
+LONGEST_RESTART_SECONDS = 10.0
+
+# Optimizers
+
+# Of the time in forward and backward. Fusing saves only a part of the update, so a briefer one has little to give.
+LEAST_UPDATE_SHARE = 0.5
+# With less of the updated weights in embeddings, sparse gradients would leave most of the update as it is.
+LEAST_EMBEDDING_SHARE = 0.75
+
+# Rollouts
+
+# A policy call on fewer environments than this costs about the same as a call on one.
+SMALL_POLICY_BATCH = 8
+# With fewer policy calls in a round, collecting and training alternate, and a round is no iteration.
+LEAST_CALLS_PER_ROUND = 16
+# About what it costs to pass one environment's step between processes.
+ENV_STEP_HANDOVER_SECONDS = 0.0002
+
+# Ranks
+
+# Of the other ranks' clock. Most busy GPUs meet their power limit, so only a clock below this explains a straggler.
+THROTTLED_CLOCK = 0.9
+# Of a straggler's extra time. A line that adds less on that rank differs only as samples do.
+LEAST_SHARE_OF_THE_EXTRA = 0.25
+
+# Memory
+
+# Of capacity. Fragmentation, or one long batch, can take this much.
+LEAST_HEADROOM = 0.10
+# Allocators and libraries take this much in the course of any run.
+LEAST_GROWTH_BYTES = 8e6
+# A smaller leak may be a library's cache. It counts only if it would reach the limit within `NEAR_LIMIT_STEPS`.
+LEAST_LEAK_BYTES = 64e6
+NEAR_LIMIT_STEPS = 100_000
