@@ -15,7 +15,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint_sequential
 
-from lightning_prof.preflight.estimator import estimate
+from lightning_prof.estimator.api import estimate
 
 TOLERANCE = 0.02
 

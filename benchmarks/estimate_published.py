@@ -26,9 +26,9 @@ from lightning.pytorch import LightningModule
 from torch import nn
 from torch.nn import functional as F
 
-from lightning_prof.preflight.estimator import estimate, estimate_hf
-from lightning_prof.preflight.huggingface.model import _FineTune
-from lightning_prof.preflight.sizing.memory import CONTEXT_BYTES
+from lightning_prof.estimator.api import estimate, estimate_hf
+from lightning_prof.estimator.huggingface.model import _FineTune
+from lightning_prof.estimator.sizing.memory import CONTEXT_BYTES
 
 GB, GIB, MIB = 1e9, 2**30, 2**20
 TOLERANCE = 0.06
@@ -64,7 +64,7 @@ def litgpt(config, batch_size, seq_len, quantization="none", old_bitsandbytes=Fa
     targets = ["query_key_value"] if config is STABLELM_3B else ["q_proj", "v_proj"]
     lora = {"r": 8, "dropout": 0.05, "target_modules": targets}
     # Version 0.41.1, which litgpt measured, keeps the input of a 4-bit layer as later ones do for 8-bit only.
-    keep_inputs = mock.patch("lightning_prof.preflight.tracing.layers._KEEP_INPUTS", (4, 8))
+    keep_inputs = mock.patch("lightning_prof.estimator.tracing.layers._KEEP_INPUTS", (4, 8))
     with keep_inputs if old_bitsandbytes else nullcontext():
         sizes = {"batch_size": batch_size, "seq_len": seq_len}
         return from_shape(config, "a100_40gb", lora=lora, quantization=quantization, **sizes)

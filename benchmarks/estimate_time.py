@@ -12,8 +12,8 @@ import torch
 import transformers
 from estimate_published import LLAMA_2_7B, from_shape
 
-from lightning_prof.preflight.estimator import estimate
-from lightning_prof.preflight.huggingface.model import _FineTune
+from lightning_prof.estimator.api import estimate
+from lightning_prof.estimator.huggingface.model import _FineTune
 
 Llama = transformers.LlamaForCausalLM
 

@@ -24,8 +24,8 @@ from lightning.pytorch.loggers import CSVLogger
 
 from lightning_prof import ProfilerSuite
 from lightning_prof.engine import background
-from lightning_prof.sampling.sampler import Sampler
-from lightning_prof.sampling.ticks import Schedule
+from lightning_prof.sampler.thread import Sampler
+from lightning_prof.sampler.ticks import Schedule
 
 STEP_S = 0.010
 SETTLED = "suite, from 40 s on"

@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from lightning_prof.callbacks.step_timer import StepTimer
     from lightning_prof.callbacks.suite import ProfilerSuite
     from lightning_prof.callbacks.trace_capture import TraceCapture
+    from lightning_prof.estimator.api import estimate
     from lightning_prof.loops.profile import profile
-    from lightning_prof.preflight.estimator import estimate
     from lightning_prof.recording.marks import count, phase, range_pop, range_push
 
 __version__ = "0.1.0"
@@ -55,7 +55,7 @@ _HOMES = {
     "TraceCapture": "callbacks.trace_capture",
     "compare": "analysis.comparison",
     "count": "recording.marks",
-    "estimate": "preflight.estimator",
+    "estimate": "estimator.api",
     "phase": "recording.marks",
     "profile": "loops.profile",
     "range_pop": "recording.marks",

@@ -10,7 +10,7 @@ from queue import Empty, SimpleQueue
 from random import Random
 
 from lightning_prof._threads import own_threads
-from lightning_prof.sampling import sampler, ticks
+from lightning_prof.sampler import thread, ticks
 from tests.toys import CLOCK, MS
 
 
@@ -20,8 +20,8 @@ class SampledClock:
     def __init__(self, monkeypatch):
         self.alarms, self.state = [], "waiting"
         self._monkeypatch, self._all_frames = monkeypatch, sys._current_frames
-        monkeypatch.setattr(sampler, "Alarm", lambda: _Alarm(self))
-        monkeypatch.setattr(sampler, "StateProbe", lambda native_id: _Probe(self))
+        monkeypatch.setattr(thread, "Alarm", lambda: _Alarm(self))
+        monkeypatch.setattr(thread, "StateProbe", lambda native_id: _Probe(self))
         monkeypatch.setattr(ticks, "Random", lambda: Random(0))
         monkeypatch.setattr(sys, "_current_frames", self._frames_of_the_program)
 
@@ -50,9 +50,9 @@ class SampledClock:
 
     def _frames_of_the_program(self):
         frames = self._all_frames()
-        for thread in frames:
-            while frames[thread].f_globals is globals():
-                frames[thread] = frames[thread].f_back
+        for ident in frames:
+            while frames[ident].f_globals is globals():
+                frames[ident] = frames[ident].f_back
         return frames
 
 
@@ -79,7 +79,7 @@ class _Alarm:
 
     def is_due_by(self, moment):
         if self._due is None:
-            if "sampler" not in [thread.name for thread in own_threads()]:
+            if "sampler" not in [own.name for own in own_threads()]:
                 return False  # it is switched off
             self._await_sampler()
         return self._due <= moment

@@ -15,9 +15,9 @@ from rich.console import Console
 from lightning_prof._errors import InputError
 from lightning_prof.cli.config.loading import add_config_arguments, load_config
 from lightning_prof.cli.scripts import Script, add_allow_writes, add_script_arguments
+from lightning_prof.estimator.result import Estimate
+from lightning_prof.estimator.settings import whole_number
 from lightning_prof.hardware.gpus import named_gpu
-from lightning_prof.preflight.result import Estimate
-from lightning_prof.preflight.settings import whole_number
 from lightning_prof.sandbox.call import call_in_sandbox
 
 _INTERRUPTED = 130
@@ -51,7 +51,7 @@ def _is_for_lightning_cli(config: dict[str, Any]) -> bool:
 
 
 def _from_script(script: Script, gpu: str | None, devices: int | None) -> Estimate:
-    from lightning_prof.preflight.experiments.script import estimate_script
+    from lightning_prof.estimator.experiments.script import estimate_script
 
     file = script.take_over_process()
 
@@ -63,7 +63,7 @@ def _from_script(script: Script, gpu: str | None, devices: int | None) -> Estima
 
 def _from_experiment(config: dict[str, Any], gpu: str | None) -> Estimate:
     from lightning_prof.cli.training import build
-    from lightning_prof.preflight.experiments.trainer import estimate_experiment
+    from lightning_prof.estimator.experiments.trainer import estimate_experiment
 
     return estimate_experiment(config, build, gpu)
 
@@ -94,7 +94,7 @@ def _estimate(arguments: argparse.Namespace) -> Estimate:
         job = partial(_from_experiment, dict(config), arguments.gpu)
         return call_in_sandbox(job, Estimate, arguments.config[-1], [], arguments.allow_writes)
     with redirect_stdout(sys.stderr):  # a library may print
-        from lightning_prof.preflight.estimator import estimate_hf
+        from lightning_prof.estimator.api import estimate_hf
 
         return estimate_hf(config, arguments.gpu)
 

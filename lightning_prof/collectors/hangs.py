@@ -11,10 +11,10 @@ from lightning_prof.collectors.distributed.flight_recorder import unfinished_col
 from lightning_prof.recording.timeline import Timeline
 from lightning_prof.report.ranks import Hang
 from lightning_prof.report.schema import Report
-from lightning_prof.sampling.places import source_of
-from lightning_prof.sampling.sampler import Sampler
-from lightning_prof.sampling.sites import Site, SiteReader, places_of
-from lightning_prof.sampling.stacks import Stack
+from lightning_prof.sampler.places import source_of
+from lightning_prof.sampler.sites import Site, SiteReader, places_of
+from lightning_prof.sampler.stacks import Stack
+from lightning_prof.sampler.thread import Sampler
 
 HANG_AFTER_S = 5.0
 _HANG_AFTER_STEPS = 10

@@ -9,8 +9,8 @@ from lightning_prof.collectors.base import NEVER, Collector
 from lightning_prof.recording.timeline import Timeline
 from lightning_prof.report.schema import Report
 from lightning_prof.report.times import Recompile
-from lightning_prof.sampling.garbage import CollectionTimer
-from lightning_prof.sampling.places import place_at
+from lightning_prof.sampler.garbage import CollectionTimer
+from lightning_prof.sampler.places import place_at
 
 _MAX_FUNCTIONS = 20
 

@@ -19,7 +19,7 @@ from lightning_prof.recording.marks import this_thread
 from lightning_prof.recording.recorder import Recorder
 from lightning_prof.recording.tree import Node
 from lightning_prof.report.lines import Place
-from lightning_prof.sampling.places import calling_place
+from lightning_prof.sampler.places import calling_place
 from lightning_prof.tensors.batches import count_samples
 
 

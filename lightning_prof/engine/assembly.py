@@ -43,7 +43,7 @@ from lightning_prof.hardware.device import CudaDevice, Device
 from lightning_prof.recording.counters import Counters
 from lightning_prof.recording.timeline import Timeline
 from lightning_prof.report.requests import CaptureRequest
-from lightning_prof.sampling.sampler import Sampler
+from lightning_prof.sampler.thread import Sampler
 
 _TRACE_OPTIONS = ("record_shapes", "with_stack", "with_flops", "profile_memory")
 _LONGEST_ACCUMULATION = 16  # assumed until a loop's first update shows its own

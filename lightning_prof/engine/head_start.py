@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from lightning_prof._errors import Guard
 from lightning_prof.engine.options import Options
-from lightning_prof.sampling.sampler import JOB, Sampler
+from lightning_prof.sampler.thread import JOB, Sampler
 
 
 class HeadStart:

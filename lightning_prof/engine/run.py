@@ -40,7 +40,7 @@ from lightning_prof.report.findings import Failure
 from lightning_prof.report.requests import Process
 from lightning_prof.report.schema import Report, Status
 from lightning_prof.report.system import Settings
-from lightning_prof.sampling.places import source_of
+from lightning_prof.sampler.places import source_of
 
 clock: Callable[[], float] = time.perf_counter  # tests put a clock of their own here
 

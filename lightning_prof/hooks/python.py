@@ -1,7 +1,7 @@
 """Hooks on Python's own library."""
 
 from lightning_prof.hooks.installer import Hook, wrapping
-from lightning_prof.sampling.workers import starting_with_a_sampler
+from lightning_prof.sampler.workers import starting_with_a_sampler
 
 WORKER_HOOKS = (
     Hook(

@@ -28,7 +28,7 @@ from lightning_prof.engine.dispatcher import Dispatcher
 from lightning_prof.hardware.device import Device
 from lightning_prof.recording.recorder import Recorder
 from lightning_prof.recording.timeline import Timeline
-from lightning_prof.sampling.sampler import Sampler
+from lightning_prof.sampler.thread import Sampler
 from tests.toys import CLOCK, ms, one_warning, spend
 
 pytestmark = pytest.mark.usefixtures("clock")

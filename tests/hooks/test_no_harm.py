@@ -24,7 +24,7 @@ from torch.utils.data import DataLoader, Dataset
 from lightning_prof import ProfilerSuite, Report, phase, profile
 from lightning_prof._errors import Guard
 from lightning_prof._threads import OwnThread
-from lightning_prof.sampling import neighbours
+from lightning_prof.sampler import neighbours
 from tests import toys
 from tests.callbacks.test_options import AnyBatch
 from tests.plain.test_profile import fitted

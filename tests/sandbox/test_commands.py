@@ -41,7 +41,7 @@ finally:
 """
 MODULE = """
 import lightning, shutil, torch
-from tests.preflight.modules import SelfFed
+from tests.estimator.modules import SelfFed
 
 shutil.rmtree("out")
 

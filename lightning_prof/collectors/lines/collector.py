@@ -24,9 +24,9 @@ from lightning_prof.recording.rows import plus
 from lightning_prof.recording.timeline import Timeline
 from lightning_prof.report.lines import Place, Samples
 from lightning_prof.report.schema import Report
-from lightning_prof.sampling.sampler import JOB, Locator, Sample, Sampler
-from lightning_prof.sampling.sites import Site, SiteReader
-from lightning_prof.sampling.stacks import Stack
+from lightning_prof.sampler.sites import Site, SiteReader
+from lightning_prof.sampler.stacks import Stack
+from lightning_prof.sampler.thread import JOB, Locator, Sample, Sampler
 
 _MAX_PLACES_IN_A_STEP = 32
 

@@ -8,7 +8,7 @@ from lightning_prof._phases import STARTUP, is_steady, top_of
 from lightning_prof.collectors.lines.arithmetic import Judgement, judge
 from lightning_prof.collectors.lines.tally import Key, Tally, total
 from lightning_prof.report.lines import Line, Place, SampledStack, Samples
-from lightning_prof.sampling.places import source_of
+from lightning_prof.sampler.places import source_of
 
 _Group = TypeVar("_Group", bound=Hashable)
 Tallies = Mapping[Key, Tally]

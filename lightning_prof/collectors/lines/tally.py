@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from lightning_prof.hardware.threads import State
-from lightning_prof.sampling.sampler import Where
-from lightning_prof.sampling.sites import Site
+from lightning_prof.sampler.sites import Site
+from lightning_prof.sampler.thread import Where
 
 MAX_STACKS = 3000
 

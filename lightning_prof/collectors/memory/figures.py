@@ -9,7 +9,7 @@ from lightning_prof._patches import Patches
 from lightning_prof.collectors.memory.objects import namespace_of
 from lightning_prof.collectors.memory.owners import Owner, Walk
 from lightning_prof.report.lines import Place
-from lightning_prof.sampling.places import calling_place
+from lightning_prof.sampler.places import calling_place
 
 _FIGURES_READ = 2  # the latest stand for all, since each is thousands of objects
 

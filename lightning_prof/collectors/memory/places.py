@@ -8,7 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 from lightning_prof.report.lines import Place
-from lightning_prof.sampling.places import place_at
+from lightning_prof.sampler.places import place_at
 
 _ADDING = frozenset({"add", "append", "appendleft", "extend", "extendleft", "insert", "setdefault", "update"})
 _MOST_FILES_PARSED = 20

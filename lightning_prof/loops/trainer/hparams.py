@@ -12,7 +12,7 @@ import numpy as np
 from lightning_prof._origins import FOUNDATIONS, is_a, library_of
 from lightning_prof._secrets import looks_secret, masked_text
 from lightning_prof.report.lines import Place
-from lightning_prof.sampling.bytecode import Function
+from lightning_prof.sampler.bytecode import Function
 
 _CONTAINERS = (list, tuple, dict, set)
 _LARGE = 1000  # items

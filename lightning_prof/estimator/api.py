@@ -1,0 +1,203 @@
+"""Will it fit, how fast, and on which GPU? Answered from the real training step, with no GPU and no weights."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import psutil
+import torch
+from torch import nn
+
+from lightning_prof._errors import InputError
+from lightning_prof._secrets import masked
+from lightning_prof.estimator.display import caveats
+from lightning_prof.estimator.figures import GpuFit, Memory, Range
+from lightning_prof.estimator.huggingface.config import read_hf_config
+from lightning_prof.estimator.result import Estimate
+from lightning_prof.estimator.settings import Setup, checked_precision, checked_strategy, whole_number
+from lightning_prof.estimator.sizing.memory import Footprint
+from lightning_prof.estimator.sizing.planner import Planner
+from lightning_prof.estimator.sizing.speed import NoSpeedError, samples_per_second
+from lightning_prof.estimator.tracing.batches import Batch, tensors_of
+from lightning_prof.estimator.tracing.isolation import isolated
+from lightning_prof.estimator.tracing.trace import Trace, TrainingJob, lightning_of
+from lightning_prof.hardware.device import current_gpu
+from lightning_prof.hardware.gpus import Gpu, all_gpus, find_gpu, named_gpu
+
+_CPU = "cpu"
+
+
+def estimate(
+    module: nn.Module,
+    batch: Any,
+    *,
+    gpu: str | None = None,
+    precision: str | int = "32-true",
+    devices: int = 1,
+    strategy: str = "ddp",
+    accumulate_grad_batches: int = 1,
+    datamodule: Any = None,
+    batch_size: int | None = None,
+    validation_batch: Any = None,
+) -> Estimate:
+    """Estimate the memory and speed of training `module`, by tracing its own step on a copy with no weights.
+
+    Args:
+        module: Any LightningModule. It is left untouched, and may be built under `torch.device("meta")`.
+        batch: One batch as `training_step` gets it, for one device, with samples along the first dimension.
+        gpu: A name such as "RTX 4090", a size such as "24GB", or "cpu". By default, this machine's GPU if it has one.
+        precision: As for the Trainer.
+        devices: How many GPUs train together.
+        strategy: "ddp" or "fsdp".
+        accumulate_grad_batches: As for the Trainer.
+        datamodule: One that is already set up, if the module reads `trainer.datamodule` or it has transfer hooks.
+        batch_size: How many samples `batch` holds. Give it if they are not along the first dimension.
+        validation_batch: One batch as `validation_step` gets it. By default that is `batch`; False leaves it out.
+
+    Example:
+        >>> result = estimate(module, batch, gpu="a100", precision="bf16-mixed")
+        >>> result.verdict, result.peak_range_bytes, result.recommended_batch_size
+    """
+    module = getattr(module, "_orig_mod", module)  # inside torch.compile's wrapper
+    is_overridden = lightning_of(module).utilities.model_helpers.is_overridden
+    target = _target(gpu)
+    given = None if batch_size is None else whole_number("batch_size", batch_size)
+    samples = Batch.of(batch, given)
+    validation = samples if validation_batch is None or validation_batch is False else Batch.of(validation_batch)
+    if samples.axis and samples.axis.dimension and validation.axis:  # time comes first in both
+        validation = Batch(validation.contents, samples.axis.count_samples(validation.contents), samples.axis)
+    setup = Setup(
+        batch_size=samples.size,
+        precision=checked_precision(precision),
+        devices=whole_number("devices", devices),
+        strategy=checked_strategy(strategy),
+        accumulate_grad_batches=whole_number("accumulate_grad_batches", accumulate_grad_batches),
+    )
+    validates = validation_batch is not False and is_overridden("validation_step", module)
+    job = TrainingJob(type(module).__name__, lambda _: module, samples, validation if validates else None, datamodule)
+    notes = []
+    if given not in (None, samples.size):
+        notes = [f"The batch size of {given:,}: the first tensor's {samples.size:,} rows are taken as the samples."]
+    return _estimate(job, setup, *target, notes=notes)
+
+
+def _tokens_per_sample(batch: Batch, looked_up: int) -> float:
+    """From `input_ids`, or else from a first tensor of ids that an embedding took whole or shifted by one."""
+    ids = batch.contents.get("input_ids") if isinstance(batch.contents, Mapping) else None
+    if not isinstance(ids, torch.Tensor):
+        ids = next(tensor for tensor in tensors_of(batch.contents) if tensor.dim())
+        if ids.dim() != 2 or ids.is_floating_point() or not 1 < looked_up >= ids.numel() // batch.size - 1:
+            return 0
+    return ids.numel() / batch.size
+
+
+def estimate_hf(config: Mapping[str, Any], gpu: str | None = None) -> Estimate:
+    """The command's estimate for a short config. `gpu` wins over the config's own."""
+    from lightning_prof.estimator.huggingface.model import HfModel
+
+    job = read_hf_config(config)
+    target = _target(job.gpu if gpu is None else gpu)
+    with isolated():
+        model = HfModel(job.model, job.seq_len)
+        too_long = ""
+        if model.context_length and job.seq_len > model.context_length > 0:
+            too_long = f"seq_len {job.seq_len:,} is beyond the model's {model.context_length:,} positions"
+        notes = [f"Whether the model can run at all: {too_long}."] if too_long else []
+        if getattr(model.config, "quantization_config", None):
+            notes.append("The quantization_config in config.json: set quantization to estimate a quantized run.")
+        training = TrainingJob(job.model, model.module, Batch(model.batch()))
+        try:
+            result = _estimate(training, job.setup, *target, auto_batch_size=job.auto_batch_size, notes=notes)
+        except InputError as error:
+            if too_long and error.__cause__:  # the model itself failed
+                raise InputError(f"{too_long}. Lower seq_len.") from error
+            raise
+    result.traced.append(f"The head and the loss of transformers' AutoModelFor{model.task}.")
+    return result
+
+
+def _target(name: str | None) -> tuple[Gpu | None, str]:
+    """The device to judge by, and how it was chosen."""
+    if name is not None and str(name).strip().lower() == _CPU:
+        return Gpu(_CPU, psutil.virtual_memory().total), "named"
+    if name is not None:
+        return named_gpu(str(name)), "named"
+    if (device := current_gpu()) is None:
+        return None, "assumed"
+    known = find_gpu(device.name()) or Gpu(device.name(), 0)
+    return replace(known, memory_bytes=device.total_bytes()), "detected"
+
+
+def _fit_on(
+    gpu: Gpu, trace: Trace, used: Footprint, setup: Setup, tokens_per_sample: float
+) -> tuple[GpuFit, list[str]]:
+    """With the reason, if there is no speed to give."""
+    verdict = used.verdict(gpu.memory_bytes)
+    try:
+        samples = samples_per_second(trace, setup, gpu)
+    except NoSpeedError as error:
+        return GpuFit(gpu.name, gpu.memory_bytes, None, None, verdict), [f"Speed: {error}."]
+    tokens = Range(samples.low * tokens_per_sample, samples.high * tokens_per_sample) if tokens_per_sample else None
+    return GpuFit(gpu.name, gpu.memory_bytes, samples, tokens, verdict), []
+
+
+def _can_run(gpu: Gpu, setup: Setup) -> bool:
+    return not (setup.precision.startswith("bf16") and gpu.lacks_bf16)
+
+
+def _estimate(
+    job: TrainingJob,
+    setup: Setup,
+    gpu: Gpu | None,
+    source: str,
+    auto_batch_size: bool = False,
+    notes: Sequence[str] = (),
+) -> Estimate:
+    cuda = gpu is None or gpu.name != _CPU
+    planner, left_out = Planner(job, cuda), list(notes)
+    recommended = planner.largest_batch_size(setup, gpu.memory_bytes) if gpu else None
+    if auto_batch_size:
+        setup = replace(setup, batch_size=recommended or 1)
+        left_out += [] if gpu else ["batch_size: auto needs a GPU to fill, so these figures are for a batch of 1."]
+    trace, used = planner.trace(setup), planner.bounded_footprint(setup)
+    verdict = used.verdict(gpu.memory_bytes) if gpu else None
+    tokens = _tokens_per_sample(job.batch, trace.looked_up // setup.batch_size)
+
+    speed, no_speed = _fit_on(gpu, trace, used, setup, tokens) if gpu else (None, [])
+    left_out += no_speed
+    if tokens:
+        left_out.insert(0, f"Samples of more than {tokens:,.0f} tokens, which is the length that was traced.")
+    if gpu and not _can_run(gpu, setup):
+        left_out.append(f"Whether it runs at all: {gpu.name} has no bf16 units. Use 16-mixed or 16-true on it.")
+    large_enough = [each for each in all_gpus() if cuda and used.fits(each.memory_bytes)]
+    remedies = planner.remedies(setup, gpu, recommended) if gpu and verdict != "fits" else []
+
+    result = Estimate(
+        model=job.name,
+        parameters=trace.parameters,
+        trainable_parameters=trace.trainable_parameters,
+        batch_size=setup.batch_size,
+        precision=setup.precision,
+        devices=setup.devices,
+        strategy=setup.strategy if setup.devices > 1 else None,
+        gpu=gpu.name if gpu else None,
+        gpu_source=source,
+        capacity_bytes=gpu.memory_bytes if gpu else None,
+        memory=Memory(*used.largest.values()),
+        memory_at_peak=Memory(*used.at_peak.values()),
+        peak_bytes=used.peak_bytes,
+        allowance_bytes=used.allowance_bytes,
+        flops_per_step=trace.flops,
+        samples_per_s=speed.samples_per_s if speed else None,
+        tokens_per_s=speed.tokens_per_s if speed else None,
+        fits=used.fits(gpu.memory_bytes) if gpu else None,
+        recommended_batch_size=recommended,
+        gpus=[_fit_on(each, trace, used, setup, tokens)[0] for each in large_enough if _can_run(each, setup)],
+        remedies=remedies,
+        traced=list(caveats.traced(trace, setup, planner)),
+        modelled=list(caveats.modelled(trace, setup, planner, used)),
+        left_out=[*caveats.left_out(trace, setup, cuda), *left_out, *planner.problems],
+        peak_range_bytes=Range(used.low_bytes, used.high_bytes),
+        verdict=verdict,
+    )
+    return masked(result)

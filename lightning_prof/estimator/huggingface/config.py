@@ -1,0 +1,118 @@
+"""Checks the short config for a Hugging Face model."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from lightning_prof._errors import InputError, did_you_mean
+from lightning_prof.estimator.huggingface.optimizers import checked_optimizer
+from lightning_prof.estimator.settings import Lora, Setup, checked_precision, checked_strategy, one_of, whole_number
+
+_DEFAULTS = {
+    "model": None,
+    "seq_len": None,
+    "batch_size": "auto",
+    "precision": "32-true",
+    "optimizer": "adamw",
+    "lora": None,
+    "quantization": "none",
+    "gradient_checkpointing": False,
+    "accumulate_grad_batches": 1,
+    "devices": 1,
+    "strategy": "ddp",
+    "gpu": None,
+}
+_LORA_DEFAULTS = {"r": 16, "alpha": 32, "dropout": 0.0, "target_modules": None, "modules_to_save": None}
+_YES, _NO = ("true", "yes", "on", "y", "1"), ("false", "no", "off", "n", "0")
+_QUANTIZATIONS = {"false": "none", "no": "none", "int8": "8bit", "8-bit": "8bit", "nf4": "4bit", "4-bit": "4bit"}
+
+
+@dataclass(frozen=True)
+class HfJob:
+    model: str
+    seq_len: int
+    setup: Setup
+    auto_batch_size: bool
+    gpu: str | None
+
+
+def _with_defaults(given: Mapping[Any, Any], defaults: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    for key in given:
+        if key not in defaults:
+            hint = did_you_mean(str(key).lower(), defaults) or f" The keys are {', '.join(defaults)}."
+            raise InputError(f"unknown key {f'{prefix}{key}'!r}.{hint}")
+    return {**defaults, **{key: value for key, value in given.items() if value is not None}}
+
+
+def _flag(key: str, value: Any) -> bool:
+    if (text := str(value).strip().lower()) not in _YES + _NO:
+        raise InputError(f"{key} is {value!r}, but must be true or false.")
+    return text in _YES
+
+
+def _number(key: str, value: Any, below: float) -> float:
+    try:
+        if not isinstance(value, bool) and 0 <= float(value) < below:
+            return float(value)
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise InputError(f"{key} is {value!r}, but must be a number from 0 to below {below:g}.")
+
+
+def _names(key: str, value: Any) -> tuple[str, ...]:
+    names = value.split(",") if isinstance(value, str) else value
+    if (
+        not isinstance(names, Sequence)
+        or not names
+        or not all(isinstance(name, str) and name.strip() for name in names)
+    ):
+        raise InputError(f"{key} is {value!r}, but must be a list of layer names, such as [q_proj, v_proj].")
+    return tuple(name.strip() for name in names)
+
+
+def _lora(value: Any) -> Lora | None:
+    if not isinstance(value, Mapping):
+        if str(value).strip().lower() not in ("none", *_NO, *_YES):
+            raise InputError(f"lora is {value!r}, but must be settings such as {{r: 16}}, or left out.")
+        return Lora() if str(value).strip().lower() in _YES else None
+    # peft spells two of them lora_alpha and lora_dropout.
+    lora = _with_defaults(
+        {str(key).removeprefix("lora_"): item for key, item in value.items()}, _LORA_DEFAULTS, "lora."
+    )
+    _number("lora.alpha", lora["alpha"], 1e6)  # it scales the update, and takes no memory
+    targets, saved = lora["target_modules"], lora["modules_to_save"]
+    targets = None if targets is None else _names("lora.target_modules", targets)
+    return Lora(
+        r=whole_number("lora.r", lora["r"]),
+        dropout=_number("lora.dropout", lora["dropout"], 1),
+        target_modules="all-linear" if targets == ("all-linear",) else targets,
+        modules_to_save=_names("lora.modules_to_save", saved) if saved else (),
+    )
+
+
+def read_hf_config(given: Mapping[str, Any]) -> HfJob:
+    config = _with_defaults(given, _DEFAULTS)
+    if not isinstance(config["model"], str) or not config["model"].strip():
+        raise InputError(
+            "model must be a hub id, a folder with config.json, or a LightningModule's class_path, but is"
+            f" {'missing' if config['model'] is None else repr(config['model'])}."
+        )
+    if config["seq_len"] is None:
+        raise InputError("seq_len is missing. Give the number of tokens in a sample, such as seq_len: 2048.")
+    auto = str(config["batch_size"]).strip().lower() == "auto"
+    quantization = _QUANTIZATIONS.get(str(config["quantization"]).lower(), config["quantization"])
+    setup = Setup(
+        batch_size=1 if auto else whole_number("batch_size", config["batch_size"]),
+        precision=checked_precision(config["precision"]),
+        devices=whole_number("devices", config["devices"]),
+        strategy=checked_strategy(config["strategy"]),
+        accumulate_grad_batches=whole_number("accumulate_grad_batches", config["accumulate_grad_batches"]),
+        gradient_checkpointing=_flag("gradient_checkpointing", config["gradient_checkpointing"]),
+        optimizer=checked_optimizer(config["optimizer"]),
+        lora=_lora(config["lora"]),
+        quantization=one_of("quantization", quantization, ("none", "8bit", "4bit")),
+    )
+    if setup.quantization != "none" and setup.lora is None:
+        raise InputError(f"quantization is {setup.quantization}, and quantized weights cannot be trained. Add lora.")
+    gpu = None if config["gpu"] is None else str(config["gpu"])
+    return HfJob(config["model"].strip(), whole_number("seq_len", config["seq_len"]), setup, auto, gpu)

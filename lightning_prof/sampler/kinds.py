@@ -1,0 +1,91 @@
+"""Tells what kind of work a stack is doing, and above all whether that is the model's own arithmetic."""
+
+import re
+import sys
+from collections.abc import Sequence
+from typing import Literal
+
+from lightning_prof._origins import FOUNDATIONS, LIGHTNING, PROFILER
+from lightning_prof.sampler.bytecode import Function
+
+# `layer` is a layer, a matrix product, backward or the optimizer, and `tensor` is any other operation on tensors.
+Kind = Literal["layer", "tensor", "python", "garbage", "import", "compile", "anomaly", "collective", "worker"]
+# What a call may do to a GPU: wait for it, copy to it, or either or neither, since it has no name to tell by.
+Contact = Literal["sync", "copy", "unknown"]
+
+_SYNCS = ("item", "cpu", "tolist", "synchronize", "float", "int", "bool", "__format__", "__repr__", "__contains__")
+_COPIES = ("to", "cuda", "copy_", "type_as", "tensor", "as_tensor")
+_KIND_OF_FILE: dict[Kind, str] = {
+    "compile": r"torch/_dynamo/(symbolic_convert|output_graph|guards)|torch/_inductor/compile_fx",
+    "import": r"^<frozen importlib",
+    "anomaly": r"torch/fx/traceback",
+    "collective": r"torch/distributed/(distributed_c10d|c10d_logger|rendezvous)",
+}
+_NOT_ARITHMETIC = re.compile(
+    r"torchmetrics/|/copy\.py|logger_connector/"
+    r"|torch/(serialization|storage|_tensor_str|hub|cuda/memory|onnx/|utils/(tensorboard|data)/)"
+)
+_MODEL = re.compile(
+    r"torch/(autograd/|optim/|amp/|nn/(utils|parallel)/|_dynamo/|_inductor/|_functorch/|_ops\.py|cuda/graphs)"
+)
+_PRODUCTS = re.compile(r"@|(.*\.)?(matmul|\w*mm_?|einsum|tensordot|\w*linear|conv\w*\dd|\w*attention\w*)")
+_CONVERSIONS = ("tensor", "as_tensor", "from_numpy", "Tensor", "FloatTensor", "LongTensor", "item", "tolist", "numpy")
+
+
+def kind_of_file(file: str) -> Kind | None:
+    """The kind of all that happens below a frame of this file, if the file decides that."""
+    path = file.replace("\\", "/")
+    return next((kind for kind, pattern in _KIND_OF_FILE.items() if re.search(pattern, path)), None)
+
+
+def is_garbage_collection(innermost: Function, native_call: str | None) -> bool:
+    """An automatic collection ends in the profiler's callback, where the sampler gets its turn."""
+    return native_call == "gc.collect" or (innermost.library == PROFILER and innermost.name == "_on_collection")
+
+
+def contact_of_call(below: Sequence[Function], native_call: str | None) -> Contact | None:
+    """The arguments are those of `kind_of_call`. Whether the call does wait is seen from the thread's state."""
+    names = [function.name for function in below if function.library == "torch"]
+    if native_call is not None and native_call not in (".float", ".int", ".bool"):  # these only change a type
+        names.append(native_call.rpartition(".")[2])
+    if any(name in _SYNCS for name in names):
+        return "sync"
+    if any(name in _COPIES for name in names):
+        return "copy"
+    # Lightning reads logged values, and a call in one of its frames has no name.
+    return "unknown" if native_call is None and (not below or below[-1].library in LIGHTNING) else None
+
+
+def kind_of_call(below: Sequence[Function], native_call: str | None, module: str) -> Kind:
+    """`below` holds the frames under the line, outermost first. The other two are the innermost frame's."""
+    if not below:
+        return _kind_of_native_call(native_call)
+    paths = [function.file.replace("\\", "/") for function in below]
+    if below[-1].name == "_conv_forward":  # a perceptual loss is a network, even where torchmetrics runs it
+        return "layer"
+    if any(map(_NOT_ARITHMETIC.search, paths)):
+        return "python"
+    if any(function.name == "_call_impl" for function in below) or any(map(_MODEL.search, paths)):
+        return "layer"
+    innermost = below[-1]
+    if innermost.library == "torch":
+        # A Python loop over a tensor begins by making an object of each row.
+        is_bookkeeping = paths[-1].endswith("nn/modules/module.py") or innermost.name == "__iter__"
+        return "python" if is_bookkeeping else "layer" if _PRODUCTS.fullmatch(innermost.name) else "tensor"
+    # An operator in a library such as SciPy is NumPy's, and in one such as kornia it is torch's.
+    uses_torch = innermost.library == "einops" or "torch" in getattr(sys.modules.get(module), "__dict__", ())
+    return _kind_of_native_call(native_call) if uses_torch and innermost.library not in FOUNDATIONS else "python"
+
+
+def _kind_of_native_call(call: str | None) -> Kind:
+    if call is None:
+        return "python"
+    home, _, name = call.rpartition(".")
+    if name in _CONVERSIONS or (home and home.partition(".")[0] != "torch"):
+        return "python"
+    if _PRODUCTS.fullmatch(call):
+        return "layer"
+    if home or not name.isidentifier():  # an operator or an unknown function is given the benefit of the doubt
+        return "tensor"
+    is_method = call.startswith(".") and hasattr(getattr(sys.modules.get("torch"), "Tensor", None), name)
+    return "tensor" if is_method else "python"

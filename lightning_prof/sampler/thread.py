@@ -1,0 +1,164 @@
+"""The thread that samples the training thread, and whatever that waits for."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Collection
+from contextlib import closing
+from itertools import count
+from typing import Any, Literal, NamedTuple
+
+from lightning_prof._atomic import Step, at_once
+from lightning_prof._errors import Guard
+from lightning_prof._threads import OwnThread
+from lightning_prof.hardware.threads import State, StateProbe, wake_precisely
+from lightning_prof.sampler.garbage import CollectionTimer
+from lightning_prof.sampler.neighbours import Neighbours, autograds_stack
+from lightning_prof.sampler.sites import Site
+from lightning_prof.sampler.stacks import Stack, StackReading, read_stack
+from lightning_prof.sampler.ticks import Alarm, Schedule
+from lightning_prof.sampler.workers import Workers
+
+JOB = "sampling stacks"
+_MAX_UNREAD = 8192
+_PROBE_EVERY = 4  # a probe costs twice what the rest of a sample does
+# Workers are sampled for a while after a wait too, or the part of a batch that overlaps the step would never be seen.
+_SAMPLES_AFTER_A_WAIT = 8
+_AWAITED_KEPT = 16
+_HELD_UP_S = 0.02
+_LONG_COLLECTION_S = 0.05
+
+# A rival is a thread that competes for the GIL. Its time runs beside training's, and not in place of it.
+Where = Literal["main", "thread", "worker", "rival"]
+
+
+class Sample(NamedTuple):
+    stack: Stack | Site  # a worker has read its own
+    seconds: float
+    where: Where
+    state: State | None
+    moment: Any  # from the `Locator`
+    was_held_up: bool = False  # whether it stands for one long pause, such as a call that held the GIL
+
+
+class Locator(NamedTuple):
+    """Says where the run is. `read` runs at once with the reading of the stack, and `moment` gets its result."""
+
+    read: Step
+    moment: Callable[[Any], Any]
+
+
+class Sampler:
+    """Make it on the training thread. It can start before there is a run, which takes its samples over later."""
+
+    def __init__(self, guard: Guard, entry_functions: Collection[str] = ()) -> None:
+        """`entry_functions` are the loop's outermost, where they are a library's."""
+        self.samples: deque[Sample] = deque(maxlen=_MAX_UNREAD)
+        self.awaited: deque[Sample] = deque(maxlen=_AWAITED_KEPT)  # the latest from others, while training waits
+        self.longest_collection: Sample | None = None
+        self.locator = Locator(tuple, lambda _: None)
+        self.home: Callable[[], tuple[str, ...]] = tuple
+        self.guard = guard
+        self.has_run = False
+        self._entry_functions = entry_functions
+        self._ident, self._native_id = threading.get_ident(), threading.get_native_id()
+        self._alarm = Alarm()
+        self._schedule = Schedule(0.02, 100, 0.5, self._alarm.now())  # for start-up
+        self._neighbours, self._workers = Neighbours(self._ident), Workers()
+        self._latest_wait: tuple[int, Any] | None = None  # for a worker: the sample's number, and its moment
+        self._thread: OwnThread | None = None
+
+    def start(self) -> None:
+        self._thread = OwnThread("sampler", self._run)
+
+    def hurry(self) -> None:
+        """Sample 125 times a second for three seconds, and then ever less often, down to 10 times a second."""
+        self._schedule = Schedule(0.008, 375, 0.1, self._alarm.now())
+
+    def stop(self) -> None:
+        thread, self._thread = self._thread, None
+        if thread is not None:
+            self._alarm.cancel()
+            thread.join()
+
+    def stack(self) -> Stack:
+        """The training thread's, now. This works while the sampler is off too."""
+        stack = read_stack(self._ident, self._entry_functions)
+        return (autograds_stack() if stack.is_in_backward else None) or stack
+
+    def state(self) -> State | None:
+        """The training thread's, now."""
+        return _state_of(self._native_id)
+
+    def _run(self) -> None:
+        collections = CollectionTimer(self._alarm.now, self._note_collection)
+        collections.start()
+        try:
+            self.guard.call(JOB, self._sample_until_stopped)
+        finally:
+            collections.stop()
+
+    def _note_collection(self, seconds: float) -> None:
+        """Keep the longest. It would have come sooner or later, so no phase is to blame for it."""
+        if seconds <= (self.longest_collection.seconds if self.longest_collection else _LONG_COLLECTION_S):
+            return
+        stack, locator = read_stack(self._ident, self._entry_functions), self.locator
+        self.longest_collection = Sample(stack, seconds, "main", None, locator.moment(locator.read()))
+
+    def _sample_until_stopped(self) -> None:
+        wake_precisely()
+        stack = Stack([], [])
+        with closing(StateProbe(self._native_id)) as probe:
+            for number in count():
+                schedule, locator, reading = self._schedule, self.locator, StackReading(self._ident)
+                schedule.drop_missed(self._alarm.now())
+                is_probed = number % _PROBE_EVERY == 0
+                steps = (locator.read, *reading.steps, *(probe.steps if is_probed else ()))
+                # While training competes with a rival, a short switch interval would change how fast it runs.
+                is_alone = self._neighbours.rival is None or stack.waits_for_thread
+                if (results := self._alarm.wait_until(schedule.due, steps, punctually=is_alone)) is None:
+                    return
+                if locator is not self.locator:
+                    continue  # the run began during the wait, and the old locator would call this start-up
+                moment = locator.moment(results[0])
+                state = probe.state() if is_probed else None
+                stack = reading.stack(self._entry_functions, self._alarm.was_late)
+                was_held_up = self._alarm.woke - schedule.due > _HELD_UP_S
+                sample = Sample(stack, schedule.take(self._alarm.woke), "main", state, moment, was_held_up)
+                self._follow(number, sample, stack)
+                if self._entry_functions and not stack.has_entry and not self.has_run:
+                    return  # the loop has failed before it had a run, and nobody is left to stop this
+
+    def _follow(self, number: int, sample: Sample, stack: Stack) -> None:
+        """Keep the training thread's sample or, if that is waiting, one of the thread that it waits for."""
+        neighbours = self._neighbours
+        if not stack.is_idle:
+            self.awaited.clear()
+        if stack.waits_for_thread and not stack.waits_for_worker and (awaited := neighbours.awaited()):
+            stack, state = awaited.stack, sample.state and _state_of(awaited.native_id)
+            sample = sample._replace(stack=stack, where="thread", state=state)
+            if not stack.waits_for_worker:
+                self.awaited.append(sample)
+        elif stack.is_in_backward and (hook := autograds_stack()):
+            sample = sample._replace(stack=hook, state=None)
+        self.samples.append(sample)
+        neighbours.look_for_rival()
+        # While a rival waits, as for room in its queue, it does not hold the GIL.
+        if neighbours.rival is not None and not (rivals_stack := read_stack(neighbours.rival)).is_idle:
+            self.samples.append(sample._replace(stack=rivals_stack, where="rival", state=None))
+        if stack.waits_for_worker:
+            self._latest_wait = (number, sample.moment)
+        if self._latest_wait is not None:
+            self._sample_workers(number, sample.seconds, *self._latest_wait)
+
+    def _sample_workers(self, number: int, seconds: float, waited_in: int, moment: Any) -> None:
+        for site, state, waited_s in self._workers.answers(seconds):
+            self.samples.append(sample := Sample(site, waited_s, "worker", state, moment))
+            self.awaited.append(sample)
+        if number - waited_in < _SAMPLES_AFTER_A_WAIT:
+            self._workers.ask(self.home())
+
+
+def _state_of(native_id: int) -> State | None:
+    with closing(StateProbe(native_id)) as probe:
+        at_once(*probe.steps)
+        return probe.state()
