@@ -15,7 +15,7 @@ import jinja2
 import lightning_prof
 from lightning_prof.callbacks.base import ProfilerCallback
 from lightning_prof.cli.main import COMMANDS
-from lightning_prof.hooks.table import HOOKS
+from lightning_prof.hooks.table import PROCESS_HOOKS
 from lightning_prof.report.schema import Report
 
 PAGE = Path(__file__).with_name("reference.md")
@@ -178,7 +178,7 @@ def render() -> str:
     environment.filters["cell"] = lambda text: " ".join(text.split()).replace("|", r"\|")
     template = environment.get_template("reference.md.jinja")
     return template.render(
-        **describe_interface(), records=describe_records(), commands=describe_commands(), hooks=HOOKS
+        **describe_interface(), records=describe_records(), commands=describe_commands(), hooks=PROCESS_HOOKS
     )
 
 

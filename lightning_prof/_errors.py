@@ -7,15 +7,16 @@ import re
 import signal
 import traceback
 import warnings
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from itertools import pairwise
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 from lightning_prof._secrets import masked_text
 from lightning_prof._units import printable
 
+_Result = TypeVar("_Result")
 # The CPU and MPS allocators, cuBLAS and cuDNN raise a plain RuntimeError.
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "_alloc_failed")
 _LOST_RANK = re.compile(
@@ -80,6 +81,16 @@ def _was_given(frame: FrameType, interrupted: FrameType) -> bool:
     return any(type(number) is int and value is interrupted for number, value in pairwise(values))
 
 
+@contextmanager
+def ignoring_faults() -> Iterator[None]:
+    """Like `suppress(Exception)`, but an error that the program's own signal handler raised goes on to it."""
+    try:
+        yield
+    except Exception as error:
+        if is_from_a_signal_handler(error):
+            raise
+
+
 class Guard:
     """The boundary between one run's profiling and its training."""
 
@@ -120,3 +131,9 @@ class Guard:
             )
             return False
         return True
+
+    def ask(self, job: str, function: Callable[[], _Result], otherwise: _Result) -> _Result:
+        """What `function` returns or, if it fails, `otherwise`."""
+        results = [otherwise]
+        self.call(job, lambda: results.append(function()))
+        return results[-1]

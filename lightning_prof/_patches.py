@@ -63,10 +63,8 @@ class Patches:
         self._undoing: list[Callable[[], object]] = []
 
     def wrap(self, owner: object, name: str, decorate: Decorator) -> None:
-        """Replace `owner.name` by `decorate` of it. A method that this version of a library lacks is passed over."""
-        original = getattr(owner, name, None)
-        if original is None:
-            return
+        """Replace `owner.name` by `decorate` of it, in that one object."""
+        original = getattr(owner, name)
         replacement: object
         if isinstance(original, MethodType) and original.__self__ is owner:
             # As a bound method it follows a deep copy to the copy, as an EMA needs, and pickles as the plain method.

@@ -16,8 +16,7 @@ from torch.utils.data import DataLoader
 
 import lightning_prof
 from lightning_prof import CallGraph, NVTXWindow, ProfilerSuite, Report, TraceCapture
-from lightning_prof.collectors.base import Collector
-from lightning_prof.engine.dispatcher import Dispatcher
+from lightning_prof.collectors.base import Collector, Dispatcher
 from tests.plain.test_profile import torch_state
 from tests.toys import Rows, Toy, assert_sound, profiler_warnings, trainer, weights
 
@@ -88,10 +87,10 @@ def test_a_fault_at_each_call_into_each_collector(loop, monkeypatch):
                 return method(*args)
             calls[key] += 1
             is_due = fault is not None and fault[:2] == (key, calls[key])
-            if not (is_due and fault[2] == "before"):
-                method(*args)
+            result = None if is_due and fault[2] == "before" else method(*args)
             if is_due:
                 raise RuntimeError("a planted fault")
+            return result
 
         return wrapped
 

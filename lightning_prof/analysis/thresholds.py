@@ -21,6 +21,14 @@ BRIEF_LINE_SHARE = 1 / 3
 # Once these are mended the run is another, and should be profiled again.
 MOST_HOT_LINES = 3
 
+# A loop is part of the model once layers take this share of it.
+LAYERS_SHARE_OF_THE_MODEL = 0.1
+# Tensor operations are only Python's overhead where the thread needs the GIL in this share of at least so many probes.
+SHARE_NEEDING_THE_GIL = 0.7
+LEAST_PROBES = 6
+# A line whose time is spread over its calls more than this is a formula, and no one slow call.
+SHARE_OF_ONE_CALL = 0.7
+
 # Start-up. It is paid once, so it must be long in itself.
 
 # For a part that is the user's own, such as `prepare_data`.
@@ -32,6 +40,10 @@ LEAST_OTHER_STARTUP_SHARE = 0.25
 
 # Pauses
 
+# A step has stalled when it passes the median by this long, by the median itself, and by so many times the gap between
+# the lower quartile and the median. Less than any of these is ordinary jitter.
+LEAST_STALL_SECONDS = 0.05
+LEAST_STALL_IN_QUARTILE_GAPS = 8
 # If more of the steps than this stall, it is the phase that is slow.
 MOST_STALLED_SHARE = 0.25
 # With fewer steps than this, that share says nothing.
@@ -68,6 +80,8 @@ LEAST_SHARE_OF_A_YARDSTICK = 0.05
 DRIFT_OF_WORKERS = 2.0
 # Forward and backward grow together when batches do. The one may then add this many times what the other adds.
 MOST_RATIO_OF_PASSES = 5
+# The same for one long step, where a single reading of each is noisier.
+MOST_RATIO_OF_PASSES_IN_A_STEP = 6
 # Of an early step's time. Passes that have grown by this much also explain a growth of memory.
 MUCH_MORE_WORK = 0.5
 
@@ -119,6 +133,10 @@ LEAST_SHARE_OF_THE_EXTRA = 0.25
 LEAST_HEADROOM = 0.10
 # Allocators and libraries take this much in the course of any run.
 LEAST_GROWTH_BYTES = 8e6
+# An owner that explains less of the growth is not named.
+LEAST_SHARE_OF_A_LEAK = 0.1
+# Growth of which the C allocator's free memory makes this much is the allocator's, and no object's.
+SHARE_KEPT_BY_THE_ALLOCATOR = 0.75
 # A smaller leak may be a library's cache. It counts only if it would reach the limit within `NEAR_LIMIT_STEPS`.
 LEAST_LEAK_BYTES = 64e6
 NEAR_LIMIT_STEPS = 100_000

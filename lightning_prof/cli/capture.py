@@ -14,7 +14,7 @@ from lightning_prof._storage import Folder
 from lightning_prof._units import counted, printable, rank_names
 from lightning_prof.analysis.loading import saved_ranks
 from lightning_prof.cli.job import Job, Sight
-from lightning_prof.engine.options import DEFAULT_WINDOW_STEPS
+from lightning_prof.engine.config import DEFAULT_WINDOW_STEPS
 from lightning_prof.report.reading import parse_brief
 from lightning_prof.report.requests import CAPTURE_FILE, MAX_STEPS, Answer, CaptureRequest, polling_pause_s
 from lightning_prof.report.schema import Report

@@ -7,17 +7,17 @@ import re
 import sys
 from contextlib import redirect_stdout
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 
 from lightning_prof._errors import InputError
 from lightning_prof.cli.config.loading import add_config_arguments, load_config
-from lightning_prof.cli.scripts import Script, add_allow_writes, add_script_arguments
+from lightning_prof.cli.scripts import add_allow_writes, add_script_arguments, script_of
 from lightning_prof.estimator.result import Estimate
 from lightning_prof.estimator.settings import whole_number
 from lightning_prof.hardware.gpus import named_gpu
+from lightning_prof.hooks.script import Script
 from lightning_prof.sandbox.call import call_in_sandbox
 
 _INTERRUPTED = 130
@@ -54,11 +54,7 @@ def _from_script(script: Script, gpu: str | None, devices: int | None) -> Estima
     from lightning_prof.estimator.experiments.script import estimate_script
 
     file = script.take_over_process()
-
-    def run_script() -> None:
-        exec(compile(Path(file).read_bytes(), file, "exec", dont_inherit=True), script.new_main(file))
-
-    return estimate_script(script.name, run_script, gpu, devices)
+    return estimate_script(script.name, partial(script.execute, file), gpu, devices)
 
 
 def _from_experiment(config: dict[str, Any], gpu: str | None) -> Estimate:
@@ -85,7 +81,7 @@ def _check(arguments: argparse.Namespace) -> None:
 def _estimate(arguments: argparse.Namespace) -> Estimate:
     """The user's own code, in a script or named by a config, runs only in the sandbox."""
     if arguments.script is not None:
-        script = Script.of(arguments, "estimate")
+        script = script_of(arguments, "estimate")
         devices = None if arguments.devices is None else whole_number("--devices", arguments.devices)
         job = partial(_from_script, script, arguments.gpu, devices)
         return call_in_sandbox(job, Estimate, script.name, [script.folder], arguments.allow_writes)

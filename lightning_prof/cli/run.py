@@ -5,7 +5,6 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -13,10 +12,11 @@ from lightning_prof._errors import InputError
 from lightning_prof._printing import say
 from lightning_prof._storage import absolute
 from lightning_prof._switches import switch
-from lightning_prof.cli.scripts import Script, add_script_arguments
+from lightning_prof.cli.scripts import add_script_arguments, script_of
+from lightning_prof.hooks.script import Script
 from lightning_prof.loops import script
-from lightning_prof.loops.command_options import CommandOptions
-from lightning_prof.loops.named_marks import checked_name, compile_script
+from lightning_prof.loops.command_options import CommandOptions, Entry, entry_for
+from lightning_prof.loops.named_marks import checked_name, decorate_own_functions
 
 _CAPTURES = {"trace": "TraceCapture", "nvtx": "NVTXWindow", "call_graph": "CallGraph"}
 
@@ -51,22 +51,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> Callable[[], int]:
     began = time.perf_counter()
-    given = Script.of(arguments, "run")
+    given = script_of(arguments, "run")
     file = given.take_over_process()
     options = _options(arguments, Path(file))
-    options.to_environment()
+    os.environ.update(options.as_variables())
     return partial(_run_script, given, file, options.marks, began)
 
 
 def _run_script(given: Script, file: str, marks: dict[str, str], began: float) -> int:
     """In this process, so that signals, the exit status and DDP's relaunch all work as under `python SCRIPT`."""
-    if is_on := switch("LIGHTNING_PROF") is not False:
-        os.environ["LIGHTNING_PROF"] = "1"
+    if switch("LIGHTNING_PROF") is False:
+        given.execute(file)
+        return 0
+    os.environ["LIGHTNING_PROF"] = "1"
     watched, has_failed = None, True
     try:
-        with script.profiled(began, file) if is_on else nullcontext() as watched:
-            code = compile_script(file, marks if is_on else {})
-            exec(code, given.new_main(file))
+        with script.profiled(began, file) as watched:
+            given.execute(file, partial(decorate_own_functions, marks))
         has_failed = False
     except SystemExit as ending:
         has_failed = bool(ending.code)
@@ -83,27 +84,41 @@ def _run_script(given: Script, file: str, marks: dict[str, str], began: float) -
 
 
 def _options(arguments: argparse.Namespace, file: Path) -> CommandOptions:
-    arguments.trace |= arguments.layers
-    captures = [kind for flag, kind in _CAPTURES.items() if getattr(arguments, flag)]
-    window = {
-        name: value for name in ("start_step", "num_steps", "epoch") if (value := getattr(arguments, name)) is not None
-    }
-    if window and not captures:
-        flag = next(iter(window)).replace("_", "-")
-        raise InputError(f"--{flag} sets a capture's window. Add --trace, --nvtx or --call-graph.")
-    dirpath = absolute(arguments.dirpath) if arguments.dirpath else None  # the script may change directory
-    options = CommandOptions(dirpath, captures, window, marks=_marks(arguments, file), layers=arguments.layers)
+    options = CommandOptions(callbacks=[], marks=_marks(arguments, file))
+    if arguments.dirpath:
+        options.dirpath = absolute(arguments.dirpath)  # the script may change directory
+    captures = _captures(arguments)
     if arguments.config:
         from lightning_prof.cli.config.callbacks import configured_callbacks  # OmegaConf loads only now
 
-        options.configured = configured_callbacks(arguments.config)
-    options.options = {
-        "detect_envs": not arguments.no_detect_envs,
-        "total_steps": arguments.total_steps,
-        "price_per_hour": arguments.price_per_hour,
-    }
+        options.callbacks += configured_callbacks(arguments.config)
+    suite = entry_for(
+        "ProfilerSuite",
+        detect_envs=not arguments.no_detect_envs,
+        total_steps=arguments.total_steps,
+        price_per_hour=arguments.price_per_hour,
+    )
+    options.callbacks += [*captures, suite]
     options.requested(as_callbacks=False)  # a bad window is refused before the script starts
     return options
+
+
+def _captures(arguments: argparse.Namespace) -> list[Entry]:
+    window = {}
+    for name in ("start_step", "num_steps", "epoch"):
+        if getattr(arguments, name) is not None:
+            window[name] = getattr(arguments, name)
+    captures = []
+    if arguments.trace or arguments.layers:
+        captures.append(entry_for("TraceCapture", layers=arguments.layers, **window))
+    if arguments.nvtx:
+        captures.append(entry_for("NVTXWindow", **window))
+    if arguments.call_graph:
+        captures.append(entry_for("CallGraph", **window))
+    if window and not captures:
+        flag = next(iter(window)).replace("_", "-")
+        raise InputError(f"--{flag} sets a capture's window. Add --trace, --nvtx or --call-graph.")
+    return captures
 
 
 def _marks(arguments: argparse.Namespace, file: Path) -> dict[str, str]:

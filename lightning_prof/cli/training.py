@@ -4,7 +4,7 @@ import argparse
 import inspect
 import json
 import os
-import pydoc
+import pkgutil
 import re
 import sys
 import warnings
@@ -48,7 +48,7 @@ def build(config: dict[str, Any], options: Sequence[str] = (), model_class: type
         def _parse_ckpt_path(self) -> None:
             pass  # the config, not a checkpoint's saved arguments, says how the module is built
 
-    with _as_input_errors(known_keys), warnings.catch_warnings():
+    with _as_input_errors(config, known_keys), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "No seed found")
         return Experiment(
             model_class,
@@ -86,12 +86,13 @@ def _lightning_package(config: dict[str, Any], options: Sequence[str]) -> str:
         lineage = getattr(import_module(module_name), class_name).__mro__
     except (ImportError, AttributeError, ValueError, TypeError):
         return "lightning.pytorch"  # the parser says what is wrong with the name
-    legacy = any(kind.__module__.startswith("pytorch_lightning.") for kind in lineage)
-    return "pytorch_lightning" if legacy else "lightning.pytorch"
+    if any(kind.__module__.startswith("pytorch_lightning.") for kind in lineage):
+        return "pytorch_lightning"
+    return "lightning.pytorch"
 
 
 @contextmanager
-def _as_input_errors(known_keys: list[str]) -> Iterator[None]:
+def _as_input_errors(config: dict[str, Any], known_keys: list[str]) -> Iterator[None]:
     """While a config is turned into objects, a refused key or value is the config's fault."""
     try:
         yield
@@ -101,31 +102,43 @@ def _as_input_errors(known_keys: list[str]) -> Iterator[None]:
         refusals = ("ArgumentError", "ValueError", "MisconfigurationException", "ModuleNotFoundError")
         if not any(kind.__name__ in refusals for kind in type(error).__mro__):
             raise
-        raise InputError(_reworded(str(error), known_keys)) from None
+        cause = error.__cause__ or error.__context__
+        while cause is not None:
+            if isinstance(cause, InputError):  # one of our own classes has refused its arguments
+                raise cause from None
+            cause = cause.__cause__ or cause.__context__
+        message = " ".join(str(error).split())
+        for key, accepted in _unknown_keys(config, "", known_keys):
+            leaf = key.rpartition(".")[2]
+            if f"{leaf}'" in message:  # a class may take keys that its signature does not show
+                hint = did_you_mean(leaf, accepted) or " Correct or remove it."
+                raise InputError(f"unknown key {key}.{hint}") from None
+        raise InputError(masked_text(message, limit=600)) from None
 
 
-def _reworded(message: str, known_keys: list[str]) -> str:
-    """The parser's nested account, as the key, what is wrong with it and the fix."""
-    key = ".".join(re.findall(r'Parser key "([^"]+)"', message))
-    if unknown := re.search(
-        r"(?:Group '([^']+)' does not accept option|Option|Key) '([^']+)'(?: is not (?:acc|exp)|$)", message, re.M
-    ):
-        name = ".".join(filter(None, (key and f"{key}.init_args", *unknown.groups())))
-        group, _, leaf = name.rpartition(".")
-        siblings = [known.rpartition(".")[2] for known in known_keys if known.rpartition(".")[0] == group]
-        owner = re.findall(r"class_path '([^']+)'", message)
-        hint = did_you_mean(leaf, siblings or (_arguments_of(owner[-1]) if owner else ())) or " Correct or remove it."
-        return f"unknown key {name}.{hint}"
-    lines = [re.sub(r'^Parser key "[^"]+":|<class \'|\'>', "", line.strip(" -")) for line in message.splitlines()]
-    noise = r"Errors:|Expected a NoneType|Does not validate|Subtypes:|Given value( type|: Namespace|: [{\[])"
-    causes = dict.fromkeys(line.strip(" .") for line in lines if line.strip() and not re.match(noise, line))
-    causes = {
-        re.sub(r"a typing\.Literal\[(.*)\]", r"one of \1", cause).replace("a int", "an int"): None for cause in causes
-    }
-    account = f"{key}{': ' if key else ''}{'. '.join(causes)}".replace(":. ", ": ")
-    return masked_text(account, limit=600) + "."
+def _unknown_keys(value: Any, prefix: str, known_keys: list[str]) -> Iterator[tuple[str, list[str]]]:
+    """Each key that neither the parser nor its class names, with those that are accepted in its place."""
+    if isinstance(value, list):
+        for item in value:
+            yield from _unknown_keys(item, prefix, known_keys)
+    if not isinstance(value, dict):
+        return
+    if "class_path" in value:
+        accepted = _arguments_of(str(value["class_path"]))
+        value, prefix = value.get("init_args"), f"{prefix}init_args."
+    else:
+        accepted = [key.removeprefix(prefix).partition(".")[0] for key in known_keys if key.startswith(prefix)]
+    if not accepted or not isinstance(value, dict):
+        return
+    for key, inner in value.items():
+        if key not in accepted:
+            yield f"{prefix}{key}", list(dict.fromkeys(accepted))
+        yield from _unknown_keys(inner, f"{prefix}{key}.", known_keys)
 
 
 def _arguments_of(class_path: str) -> list[str]:
-    kind = pydoc.locate(class_path)
+    try:
+        kind = pkgutil.resolve_name(class_path)
+    except (ImportError, AttributeError, ValueError):
+        return []
     return list(inspect.signature(kind).parameters) if isinstance(kind, type) else []

@@ -10,7 +10,7 @@ from lightning_prof._errors import InputError, did_you_mean
 from lightning_prof._printing import say
 from lightning_prof._secrets import masked, masked_text
 from lightning_prof._units import printable
-from lightning_prof.cli.scripts import Script, add_allow_writes, add_script_arguments
+from lightning_prof.cli.scripts import add_allow_writes, add_script_arguments, script_of
 from lightning_prof.sandbox.host import open_host
 from lightning_prof.tune.display import print_tuning, progress
 from lightning_prof.tune.launcher import Launcher
@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     _check(arguments)
-    script, status = Script.of(arguments, "tune"), 0
+    script, status = script_of(arguments, "tune"), 0
     with open_host([script.folder], arguments.allow_writes) as host:
         launcher = Launcher(script.command, host)
         try:

@@ -1,22 +1,28 @@
-"""What a collector is told, and what it may know of the model."""
+"""What a collector is, how a run's events reach it, and how its section gets into the report."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 from torch import Tensor, nn
 
+from lightning_prof._errors import Guard
 from lightning_prof.recording.ledger import Span
 from lightning_prof.report.schema import Report
 
 NEVER = math.inf
+# Values by their keys in the report, such as `memory` or `settings.dataset`. No two collectors give the same key, but
+# for `unmeasured` and `captures`, to which any may add.
+Section = dict[str, Any]
+_EVEN_AFTER_A_FAULT = ("stop", "publish")
 
 
 class Collector:
     """Holds one run's state for one measurement. Only the methods that a subclass overrides are called.
 
     A collector needs no `try`: when a method raises, the run warns once, sets `failed`, calls `give_up`, and from
-    then on calls only `stop`, `describe` and `publish`.
+    then on calls only `stop`, `section` and `publish`.
     """
 
     job = "profiling"  # names the collector in a warning
@@ -63,8 +69,12 @@ class Collector:
     def stop(self, error: BaseException | None) -> None:
         """Release all that the collector holds. It is called however the run ends, even before `start`."""
 
-    def describe(self, report: Report) -> None:
-        """Fill in this collector's part of the report. The background thread calls this too."""
+    def section(self, times: Report) -> Section:
+        """This collector's part of the report. The background thread calls this too.
+
+        `times` is only to be read. It has the run's status and the timeline's figures, and no other collector's.
+        """
+        return {}
 
     def publish(self, report: Report) -> None:
         """Take the final report, on rank 0."""
@@ -81,3 +91,64 @@ class Model(Protocol):
 
     def helpers(self) -> Sequence[object]:
         """The other objects whose attributes can hold memory, such as callbacks."""
+
+
+class Dispatcher:
+    """Passes a run's events on to its collectors, and keeps their faults away from training."""
+
+    def __init__(self, guard: Guard) -> None:
+        self._guard = guard
+        self._followers: dict[str, list[tuple[Collector, Callable[..., Any]]]] = {}
+
+    def connect(self, collectors: Sequence[Collector]) -> None:
+        """They are notified in this order, and stopped in the reverse."""
+        for event, default in vars(Collector).items():
+            if event.startswith("_") or not callable(default):
+                continue
+            self._followers[event] = []
+            for collector in collectors:
+                if getattr(type(collector), event) is not default:
+                    self._followers[event].append((collector, getattr(collector, event)))
+        self._followers["stop"].reverse()
+
+    def notify(self, event: str, *args: object, step: float = NEVER) -> None:
+        """Call each collector's method of that name. An event of a `step` skips those that sleep through it."""
+        for collector, method in self._followers[event]:
+            if step < collector.wake_at or (collector.failed and event not in _EVEN_AFTER_A_FAULT):
+                continue
+            if not self._guard.call(collector.job, method, *args):
+                self._give_up(collector)
+
+    def sections(self, times: Report) -> list[Section]:
+        sections = []
+        for collector, method in self._followers["section"]:
+            section = self._guard.ask(collector.job, partial(method, times), None)
+            if section is None:
+                self._give_up(collector)
+            else:
+                sections.append(section)
+        return sections
+
+    def _give_up(self, collector: Collector) -> None:
+        collector.failed = True
+        collector.why_skipped = self._guard.skipped.get(collector.job)
+        self._guard.call(collector.job, collector.give_up)
+
+
+def add_sections(report: Report, sections: Sequence[Section]) -> None:
+    """The result does not depend on the order of the sections."""
+    values: Section = {}
+    for section in sections:
+        for key, value in section.items():
+            if key == "unmeasured":
+                report.unmeasured.update(value)
+            elif key == "captures":
+                report.captures += value
+            else:
+                assert key not in values, f"two collectors give {key}"
+                values[key] = value
+    for key in sorted(values):  # a record comes before its fields
+        record_name, _, name = key.rpartition(".")
+        record = getattr(report, record_name) if record_name else report
+        if record is not None:  # or else the collector that makes it has failed
+            setattr(record, name, values[key])

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from lightning_prof.collectors.base import Collector
+from lightning_prof.collectors.base import Collector, Section
 from lightning_prof.recording import counters
 from lightning_prof.recording.counters import Counters
 from lightning_prof.recording.recorder import Recorder
@@ -31,11 +31,14 @@ class Counts(Collector):
     def add_metrics(self, metrics: dict[str, float]) -> None:
         totals, now = self.counters.totals(), self.recorder.last
         elapsed_s = now - (self.recorder.started if self._logged_at is None else self._logged_at)
-        for name, total in totals.items() if elapsed_s > 0 else ():
-            metrics[f"prof/counts/{name}"] = total
-            metrics[f"prof/counts/{name}_per_s"] = (total - self._logged.get(name, 0)) / elapsed_s
+        if elapsed_s > 0:
+            for name, total in totals.items():
+                metrics[f"prof/counts/{name}"] = total
+                metrics[f"prof/counts/{name}_per_s"] = (total - self._logged.get(name, 0)) / elapsed_s
         self._logged, self._logged_at = totals, now
 
-    def describe(self, report: Report) -> None:
-        totals = self.counters.totals().items()
-        report.counts = {name: Count(total, total / report.wall_s if report.wall_s else None) for name, total in totals}
+    def section(self, times: Report) -> Section:
+        counts = {}
+        for name, total in self.counters.totals().items():
+            counts[name] = Count(total, total / times.wall_s if times.wall_s else None)
+        return {"counts": counts}

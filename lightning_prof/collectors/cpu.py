@@ -5,7 +5,7 @@ import time
 from dataclasses import astuple, dataclass, field
 from typing import Any
 
-from lightning_prof.collectors.base import NEVER, Collector
+from lightning_prof.collectors.base import NEVER, Collector, Section
 from lightning_prof.hardware.host import cpus_per_rank
 from lightning_prof.hardware.threads import cpu_seconds, queued_seconds
 from lightning_prof.report.schema import Report
@@ -34,9 +34,11 @@ class CpuWatch(Collector):
     def stop(self, error: BaseException | None) -> None:
         self._last = self._read()
 
-    def describe(self, report: Report) -> None:
-        report.system.cpus_per_rank = cpus_per_rank(self.local_ranks)
-        if (first := self._first) is not None:
-            pairs = zip(astuple(first), astuple(self._last or self._read()), strict=True)
-            differences: list[Any] = [None if None in pair else pair[1] - pair[0] for pair in pairs]
-            report.cpu = CpuUse(*differences)
+    def section(self, times: Report) -> Section:
+        section: Section = {"system.cpus_per_rank": cpus_per_rank(self.local_ranks)}
+        if self._first is not None:
+            differences: list[Any] = []
+            for first, last in zip(astuple(self._first), astuple(self._last or self._read()), strict=True):
+                differences.append(None if first is None or last is None else last - first)
+            section["cpu"] = CpuUse(*differences)
+        return section

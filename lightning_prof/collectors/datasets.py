@@ -14,7 +14,7 @@ from torch.utils.data import Dataset, IterableDataset
 
 from lightning_prof._inert import attributes_of, items_of
 from lightning_prof._origins import FOUNDATIONS, library_of
-from lightning_prof.collectors.base import Collector
+from lightning_prof.collectors.base import Collector, Section
 from lightning_prof.recording.timeline import Timeline
 from lightning_prof.report.schema import Report
 from lightning_prof.report.system import DatasetFacts
@@ -48,27 +48,37 @@ class _State:
         if kind is FunctionType:
             yield from self._variables(value)
         elif not issubclass(kind, type | ModuleType | Tensor | nn.Module) and _is_opened(kind):
-            items = items_of(value, _ITEMS_OPENED) or []
-            yield from ((f"{name}[{index}]", item) for index, item in enumerate(items))
-            yield from ((f"{name}.{key}", item) for key, item in list(dict.items(attributes_of(value))))
+            for index, item in enumerate(items_of(value, _ITEMS_OPENED) or []):
+                yield f"{name}[{index}]", item
+            for key, item in list(dict.items(attributes_of(value))):
+                yield f"{name}.{key}", item
             if issubclass(kind, Dataset) or hasattr(kind, "__getitem__"):
-                members = (member for owner in kind.__mro__ for member in vars(owner).values())
-                methods = (one for one in members if type(one) is FunctionType and one.__name__ != "__init__")
-                yield from (variable for method in methods for variable in self._variables(method))
+                yield from self._variables_of_methods(kind)
+
+    def _variables_of_methods(self, kind: type) -> Iterator[tuple[str, object]]:
+        for base in kind.__mro__:
+            for member in vars(base).values():
+                if type(member) is FunctionType and member.__name__ != "__init__":
+                    yield from self._variables(member)
 
     def _variables(self, function: FunctionType) -> Iterator[tuple[str, object]]:
         code = function.__code__
-        if library_of(code.co_filename) in FOUNDATIONS:
+        library = library_of(code.co_filename)
+        if library in FOUNDATIONS:
             return
-        codes = [one for one in (code, *code.co_consts) if isinstance(one, CodeType)]
-        self.names_used.update(name for one in codes for name in one.co_names)
-        if library_of(code.co_filename) is None:
+        codes = [code, *(constant for constant in code.co_consts if isinstance(constant, CodeType))]
+        for part in codes:
+            self.names_used.update(part.co_names)
+        if library is not None:
+            return
+        for part in codes:
             # `co_names` holds attributes too, and `self.x` has nothing to do with the script's own `x`.
-            names = [one.argval for each in codes for one in dis.get_instructions(each) if one.opname == "LOAD_GLOBAL"]
-            yield from ((name, function.__globals__[name]) for name in names if name in function.__globals__)
-            for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-                with suppress(ValueError):  # the variable has no value yet
-                    yield name, cell.cell_contents
+            for instruction in dis.get_instructions(part):
+                if instruction.opname == "LOAD_GLOBAL" and instruction.argval in function.__globals__:
+                    yield instruction.argval, function.__globals__[instruction.argval]
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            with suppress(ValueError):  # the variable has no value yet
+                yield name, cell.cell_contents
 
 
 def _is_opened(kind: type) -> bool:
@@ -102,7 +112,8 @@ class _Followed:
     facts: DatasetFacts | None = None
 
     def look_at(self, loaders: Sequence[Any]) -> None:
-        if (dataset := getattr(next(iter(loaders), None), "dataset", None)) is None:
+        dataset = getattr(loaders[0], "dataset", None) if loaders else None
+        if dataset is None:
             return
         now = _State(dataset)
         self.first = {id(dataset): self.first.get(id(dataset), now)}
@@ -138,5 +149,5 @@ class DatasetWatch(Collector):
         self._training.look_at(self.loaders())
         self._validation.look_at(self.validation_loaders())
 
-    def describe(self, report: Report) -> None:
-        report.settings.dataset, report.settings.val_dataset = self._training.facts, self._validation.facts
+    def section(self, times: Report) -> Section:
+        return {"settings.dataset": self._training.facts, "settings.val_dataset": self._validation.facts}

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from lightning_prof.collectors.base import Collector
+from lightning_prof.collectors.base import Collector, Section
 from lightning_prof.recording.timeline import Timeline
 from lightning_prof.report.schema import Report
 
@@ -40,15 +40,20 @@ class DebugSettings(Collector):
             yield "tracemalloc"
         if os.environ.get("PYTHONMALLOC", "").endswith("debug") or sys.flags.dev_mode:
             yield "PYTHONMALLOC"
-        monitoring: Any = getattr(sys, "monitoring", None)  # from Python 3.12 on
-        debugger, coverage, profiler = (monitoring and monitoring.get_tool(number) for number in range(3))
-        if sys.gettrace() is not None or debugger or coverage:
+        if sys.gettrace() is not None or _is_monitored_by("DEBUGGER_ID") or _is_monitored_by("COVERAGE_ID"):
             yield "tracer"
-        if sys.getprofile() is not None or profiler or self.own_profiler == "AdvancedProfiler":
+        if sys.getprofile() is not None or _is_monitored_by("PROFILER_ID") or self.own_profiler == "AdvancedProfiler":
             yield "profiler"
-        yield from (name for name in _ON_CUDA if self.is_cuda and os.environ.get(name, "0") not in ("", "0"))
+        for name in _ON_CUDA:
+            if self.is_cuda and os.environ.get(name, "0") not in ("", "0"):
+                yield name
         if self.world_size > 1 and os.environ.get("TORCH_DISTRIBUTED_DEBUG", "").upper() == "DETAIL":
             yield "TORCH_DISTRIBUTED_DEBUG"
 
-    def describe(self, report: Report) -> None:
-        report.settings.debugging = self._found
+    def section(self, times: Report) -> Section:
+        return {"settings.debugging": self._found}
+
+
+def _is_monitored_by(tool: str) -> bool:
+    monitoring: Any = getattr(sys, "monitoring", None)  # from Python 3.12 on
+    return monitoring is not None and monitoring.get_tool(getattr(monitoring, tool)) is not None

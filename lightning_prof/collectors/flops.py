@@ -1,20 +1,23 @@
 """FLOPs a step, FLOP/s and model FLOPs utilization."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from lightning_prof._errors import Guard
 from lightning_prof._phases import STAGE_PHASE
-from lightning_prof.collectors.base import Collector, Model
+from lightning_prof.collectors.base import Collector, Model, Section
 from lightning_prof.collectors.extra_pass import Replay
 from lightning_prof.hardware.device import layer_uses_tf32, products_use_tf32
 from lightning_prof.hardware.gpus import peak_flops
+from lightning_prof.recording.ledger import Span
 from lightning_prof.recording.marks import automatic_phase, this_thread
 from lightning_prof.recording.recorder import Recorder
 from lightning_prof.recording.timeline import Timeline
 from lightning_prof.report.schema import Report
+from lightning_prof.report.system import System
+from lightning_prof.report.times import Steps
 from lightning_prof.tensors.copies import copy_batch
 from lightning_prof.tensors.flops import FlopCount
 
@@ -22,7 +25,8 @@ from lightning_prof.tensors.flops import FlopCount
 def _declared_flops(model: Model) -> float | None:
     """The modules' `flops_per_batch`, as Lightning's ThroughputMonitor reads it."""
     declared = [getattr(module, "flops_per_batch", None) for module in model.modules()]
-    return sum(float(flops) for flops in declared if flops is not None) if set(declared) - {None} else None
+    known = [float(flops) for flops in declared if flops is not None]
+    return sum(known) if known else None
 
 
 @contextmanager
@@ -51,50 +55,83 @@ class _StepFlops(FlopCount):
 
 @dataclass
 class FlopCounter(Collector):
+    """Counts the first step's FLOPs in an extra pass, unless the module declares them."""
+
     job = "count_flops"
 
     timeline: Timeline
     replay: Replay
     model: Model
-    _count: FlopCount | None = None
-    _samples: int = 0
-    _tokens: int = 0
+    samples: Collector  # these two count each batch
+    tokens: Collector
+    count: FlopCount | None = None
+    _counted: Span = field(default_factory=Span)
 
     def first_batch(self, batch: Any) -> None:
-        if _declared_flops(self.model) is None:
-            batch = copy_batch(batch)
-            with (
-                self.replay.extra_pass() as extra,
-                _following_marks(self.timeline) as recorder,
-                _StepFlops(recorder) as count,
-            ):
-                extra.step(batch)
-            self._count, self._samples, self._tokens = count, self.timeline.span.samples, self.timeline.span.tokens
-
-    def describe(self, report: Report) -> None:
-        steps = report.steps
-        if self._count is None:
-            if _declared_flops(self.model) is None:
-                failure = self.why_skipped or ("the extra pass failed" if self.failed else "no batch was run")
-                reason = self.replay.why_not() or failure
-                report.unmeasured["steps.flops_per_step"] = f"{reason}; set flops_per_batch on the module"
+        if _declared_flops(self.model) is not None:
             return
-        steps.flops_per_step, steps.uncounted_operators = float(self._count.total), sorted(self._count.uncounted)
-        # Later batches may be larger or smaller than the one that was counted.
-        if self._tokens and steps.tokens_per_s:
-            steps.flops_per_s = steps.flops_per_step * steps.tokens_per_s / self._tokens
-        elif self._samples and steps.samples_per_s:
-            steps.flops_per_s = steps.flops_per_step * steps.samples_per_s / self._samples
+        batch = copy_batch(batch)
+        with (
+            self.replay.extra_pass() as extra,
+            _following_marks(self.timeline) as recorder,
+            _StepFlops(recorder) as count,
+        ):
+            extra.step(batch)
+        self.count, self._counted = count, self.timeline.span
+
+    def counted_batches_per_s(self, steps: Steps) -> float | None:
+        """Later batches may be larger or smaller than the one that was counted."""
+        if self._counted.tokens and steps.tokens_per_s and not self.tokens.failed:
+            return steps.tokens_per_s / self._counted.tokens
+        if self._counted.samples and steps.samples_per_s and not self.samples.failed:
+            return steps.samples_per_s / self._counted.samples
+        return None
+
+    def why_not_counted(self) -> str:
+        failure = "the extra pass failed" if self.failed else "no batch was run"
+        return f"{self.replay.why_not() or self.why_skipped or failure}; set flops_per_batch on the module"
 
 
 @dataclass
 class Utilization(Collector):
-    """It reads the GPU's name and the precision off the report, so it comes after the system's facts."""
+    """Gives the FLOPs of a step, FLOP/s and MFU."""
 
     job = "working out FLOP/s"
 
     model: Model
     given_peak: float | None
+    system: Callable[[], System] = System
+    counter: FlopCounter | None = None
+
+    def section(self, times: Report) -> Section:
+        flops, counter = _declared_flops(self.model), self.counter
+        steps_per_s = 1 / times.steps.mean_s if times.steps.mean_s else None
+        section: Section = {}
+        if flops is None and counter is not None and counter.count is not None:
+            flops = float(counter.count.total)
+            steps_per_s = counter.counted_batches_per_s(times.steps) or steps_per_s
+            section["steps.uncounted_operators"] = sorted(counter.count.uncounted)
+        if flops is None:
+            unmeasured = {"steps.flops_per_step": counter.why_not_counted()} if counter else {}
+            return {"unmeasured": unmeasured | {"steps.mfu": "FLOPs were not counted; pass count_flops=True"}}
+        section["steps.flops_per_step"] = flops
+        peak = self.given_peak or self._peak_of_the_gpu()
+        if peak is None:
+            section["unmeasured"] = {"steps.mfu": "this device's peak at this precision is not known; pass peak_flops"}
+        if steps_per_s is not None:
+            section["steps.flops_per_s"] = flops * steps_per_s
+            section["steps.mfu"] = None if peak is None else flops * steps_per_s / peak
+        return section
+
+    def _peak_of_the_gpu(self) -> float | None:
+        system = self.system()
+        if system.gpu_name is None:
+            return None
+        kind = self._matmul_type(str(system.precision))
+        peak = peak_flops(system.gpu_name, kind)
+        if peak is None and kind == "tf32":  # a GPU that lacks it computes in fp32
+            return peak_flops(system.gpu_name, "fp32")
+        return peak
 
     def _matmul_type(self, precision: str) -> str:
         weights = str(next((parameter.dtype for parameter in self.model.parameters()), None))
@@ -106,22 +143,3 @@ class Utilization(Collector):
             return precision
         layers = (layer for module in self.model.modules() for layer in list(module.modules()))
         return "tf32" if products_use_tf32() or any(map(layer_uses_tf32, layers)) else "fp32"
-
-    def describe(self, report: Report) -> None:
-        steps, system, peak = report.steps, report.system, self.given_peak
-        if (declared := _declared_flops(self.model)) is not None:
-            steps.flops_per_step, steps.flops_per_s, steps.uncounted_operators = declared, None, []
-        if steps.flops_per_step is None:
-            report.unmeasured["steps.mfu"] = "FLOPs were not counted; pass count_flops=True"
-            return
-        if steps.flops_per_s is None and steps.mean_s:
-            steps.flops_per_s = steps.flops_per_step / steps.mean_s
-        if peak is None and system.gpu_name is not None:
-            kind = self._matmul_type(str(system.precision))
-            peak = peak_flops(system.gpu_name, kind)
-            if peak is None and kind == "tf32":  # a GPU that lacks it computes in fp32
-                peak = peak_flops(system.gpu_name, "fp32")
-        if peak is None:
-            report.unmeasured["steps.mfu"] = "this device's peak at this precision is not known; pass peak_flops"
-        elif steps.flops_per_s is not None:
-            steps.mfu = steps.flops_per_s / peak

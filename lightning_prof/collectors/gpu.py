@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lightning_prof._phases import OWN_WORK
-from lightning_prof.collectors.base import Collector
+from lightning_prof.collectors.base import Collector, Section
 from lightning_prof.hardware.device import CudaDevice
 from lightning_prof.hardware.nvml import GpuSensors, NvmlError
+from lightning_prof.recording.device_queue import Exposure
 from lightning_prof.recording.timeline import Timeline
 from lightning_prof.report.gpu import GpuUse, Sensors
 from lightning_prof.report.schema import Report
@@ -24,6 +25,8 @@ class GpuWatch(Collector):
 
     timeline: Timeline
     device: CudaDevice
+    sync_device: bool
+    has_samples: bool
     _uuid: str | None = None
     _gpu: GpuSensors | None = None
     _readings: int = 0
@@ -56,7 +59,9 @@ class GpuWatch(Collector):
             self._sums[name] += reading.get(name, 0.0)
         self._throttled.update(reading.get("throttled", ()))
         self._most_of_others = max(self._most_of_others, reading.get("other_processes_bytes", 0))
-        self._first, self._latest, self._readings = self._first or reading, reading, self._readings + 1
+        self._first = self._first or reading
+        self._latest = reading
+        self._readings += 1
 
     def stop(self, error: BaseException | None) -> None:
         gpu, self._gpu, self._uuid = self._gpu, None, None
@@ -64,23 +69,34 @@ class GpuWatch(Collector):
             with suppress(NvmlError):
                 gpu.close()
 
-    def describe(self, report: Report) -> None:
-        report.gpu = GpuUse(sensors=self._sensors())
-        if report.gpu.sensors is None:
-            report.unmeasured["gpu.sensors"] = next(iter(self._why_not.values()), "the run ended before a reading")
+    def section(self, times: Report) -> Section:
+        gpu, unmeasured = GpuUse(sensors=self.sensors()), {}
+        if gpu.sensors is None:
+            unmeasured["gpu.sensors"] = next(iter(self._why_not.values()), "the run ended before a reading")
         else:
-            report.unmeasured |= {f"gpu.sensors.{name}": why for name, why in sorted(self._why_not.items())}
-        if (exposure := self.timeline.exposure) is None:
-            report.unmeasured["gpu.idle_s"] = "CUDA events could not be read"
-        elif report.settings.sync_device or os.environ.get("CUDA_LAUNCH_BLOCKING") == "1":
-            report.unmeasured["gpu.idle_s"] = "sync_device or CUDA_LAUNCH_BLOCKING makes the host wait for the GPU"
+            for name, reason in sorted(self._why_not.items()):
+                unmeasured[f"gpu.sensors.{name}"] = reason
+        exposure = self.exposure()
+        if self.timeline.exposure is None:
+            unmeasured["gpu.idle_s"] = "CUDA events could not be read"
+        elif exposure is None:
+            unmeasured["gpu.idle_s"] = "sync_device or CUDA_LAUNCH_BLOCKING makes the host wait for the GPU"
         else:
             by_phase = zip(self.timeline.recorder.tree.nodes, exposure.exposed, strict=False)
-            report.gpu.exposed_s = sum(seconds for node, seconds in by_phase if node.path != OWN_WORK)
-            report.unmeasured["gpu.idle_s"] = "it needs the stack sampler, which is off"
+            gpu.exposed_s = sum(seconds for node, seconds in by_phase if node.path != OWN_WORK)
+            if not self.has_samples:
+                unmeasured["gpu.idle_s"] = "it needs the stack sampler, which is off"
+        return {"gpu": gpu, "unmeasured": unmeasured}
 
-    def _sensors(self) -> Sensors | None:
-        if not (count := self._readings):
+    def exposure(self) -> Exposure | None:
+        """None where it would say nothing of idle time, as the host waits for every kernel."""
+        if self.sync_device or os.environ.get("CUDA_LAUNCH_BLOCKING") == "1":
+            return None
+        return self.timeline.exposure
+
+    def sensors(self) -> Sensors | None:
+        count = self._readings
+        if not count:
             return None
         figures: dict[str, Any] = {name: self._sums[name] / count for name in _MEANS}
         figures["energy_j"] = self._latest.get("energy_j", 0.0) - self._first.get("energy_j", 0.0) or None

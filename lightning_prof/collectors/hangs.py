@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from lightning_prof._errors import is_consequence
 from lightning_prof._phases import OWN_WORK, RANK_WAIT, STARTUP, top_of
-from lightning_prof.collectors.base import Collector
+from lightning_prof.collectors.base import Collector, Section
 from lightning_prof.collectors.distributed.flight_recorder import unfinished_collective
 from lightning_prof.recording.timeline import Timeline
 from lightning_prof.report.ranks import Hang
@@ -45,14 +45,15 @@ class HangWatch(Collector):
         timeline, now = self.timeline, self.timeline.recorder.clock()
         if not self._has_started:
             stack = self.sampler.stack()
-            self._startup = self._startup if self._startup and self._startup[0] == stack else (stack, now)
+            if self._startup is None or self._startup[0] != stack:
+                self._startup = (stack, now)
         elif timeline.steps_done >= self._next_lesson:
             self._learn_usual_step()
         if self._latest is not None and self.paused_since() is not None:
             self._latest = (*self._latest[:2], now)
 
     def _learn_usual_step(self) -> None:
-        """It is learnt on ever rarer steps."""
+        """Note how long a step usually takes. That is done on ever rarer steps, since it needs the lock."""
         with self.timeline.recorder.lock:
             ledger = self.timeline.recorder.ledger
             self._next_lesson = self.timeline.steps_done + min(ledger.step_times.count + 1, 4096)
@@ -81,15 +82,17 @@ class HangWatch(Collector):
             if self.timeline.steps_done <= steps_done + 1 and self.timeline.recorder.clock() - seen_at < _UNWINDING_S:
                 self._final = hang
 
-    def describe(self, report: Report) -> None:
-        report.hang = self._final
-        if (since := self.paused_since()) is None:
-            return
+    def section(self, times: Report) -> Section:
+        since = self.paused_since()
+        if since is None:
+            return {"hang": self._final}
         now, stack = self.timeline.recorder.clock(), self.sampler.stack()
-        if not _is_in_a_debugger(stack):
-            report.hang = self._hang(now - since, stack)
-            report.hang.ranks = [report.rank]
-            self._latest = (report.hang, self.timeline.steps_done, now)
+        if _is_in_a_debugger(stack):
+            return {"hang": self._final}
+        hang = self._hang(now - since, stack)
+        hang.ranks = [times.rank]
+        self._latest = (hang, self.timeline.steps_done, now)
+        return {"hang": hang}
 
     def _hang(self, seconds: float, stack: Stack) -> Hang:
         timeline, sites, places = self.timeline, SiteReader(self.home), places_of(stack)
@@ -99,9 +102,11 @@ class HangWatch(Collector):
         hang.epoch, hang.expected = timeline.epoch, self._excuse(phase, site)
         hang.collective = unfinished_collective() if self.world_size > 1 else None
         hang.activity = self._activity(hang, site, stack)
-        if stack.is_idle and (awaited := self._awaited(sites)) is not None:
+        awaited = self._awaited(sites) if stack.is_idle else None
+        if awaited is not None:
             hang.where, site = awaited
-            hang.activity = "waiting" if hang.activity == "worker" else hang.activity
+            if hang.activity == "worker":
+                hang.activity = "waiting"
         hang.place, hang.call = site.place or next(iter(places), None), site.call
         hang.source = source_of(hang.place) if hang.place else None
         return hang
@@ -114,15 +119,18 @@ class HangWatch(Collector):
         state = self.sampler.state()
         if self.world_size > 1 and state == "waiting" and stack.module.startswith("torch.autograd"):
             return "collective"  # DDP waits at the end of backward, and the flight recorder may be off
-        return state and ("waiting" if state == "waiting" else "computing")
+        if state is None:
+            return None
+        return "waiting" if state == "waiting" else "computing"
 
     def _awaited(self, sites: SiteReader) -> tuple[str, Site] | None:
         """Where the thread or worker that training waits for has mostly been."""
-        seen = Counter(
-            (one.where, sites.read(one.stack) if isinstance(one.stack, Stack) else one.stack)
-            for one in list(self.sampler.awaited)
-        )
-        return next((entry for entry, _ in seen.most_common() if entry[1].place is not None), None)
+        seen: Counter[tuple[str, Site]] = Counter()
+        for sample in list(self.sampler.awaited):
+            site = sites.read(sample.stack) if isinstance(sample.stack, Stack) else sample.stack
+            if site.place is not None:
+                seen[sample.where, site] += 1
+        return seen.most_common(1)[0][0] if seen else None
 
     def _excuse(self, phase: str, site: Site) -> str | None:
         """The kinds of work that are often long."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lightning_prof._secrets import masked_text
-from lightning_prof.collectors.base import NEVER, Collector
+from lightning_prof.collectors.base import NEVER, Collector, Section
 from lightning_prof.recording.timeline import Timeline
 from lightning_prof.report.schema import Report
 from lightning_prof.report.times import Recompile
@@ -52,8 +52,9 @@ class Recompiles(Collector):
             self.wake_at = NEVER
 
     def in_background(self) -> None:
-        for record in self._take_new_records() if self.wake_at == NEVER else ():
-            self._count(record)
+        if self.wake_at == NEVER:  # warm-up is over
+            for record in self._take_new_records():
+                self._count(record)
 
     def stop(self, error: BaseException | None) -> None:
         self.in_background()
@@ -85,5 +86,5 @@ class Recompiles(Collector):
             if reason and not entry.reason:
                 entry.reason = masked_text(str(reason), limit=200).splitlines()[0]
 
-    def describe(self, report: Report) -> None:
-        report.recompiles = sorted(self._found.values(), key=lambda entry: -entry.seconds)
+    def section(self, times: Report) -> Section:
+        return {"recompiles": sorted(self._found.values(), key=lambda entry: -entry.seconds)}

@@ -76,7 +76,9 @@ class PolicyWatch(Listener):
         if not (call.is_in_rollout or chose_actions):
             return None
         if is_counted:
-            self.calls, self.samples, self.place = self.calls + 1, self.samples + call.batch, call.place or self.place
+            self.calls += 1
+            self.samples += call.batch
+            self.place = call.place or self.place
         return call
 
     def _set_hook(self) -> None:
@@ -100,10 +102,12 @@ class PolicyWatch(Listener):
     def _note_call(self, args: tuple[Any, ...]) -> None:
         path = self._recorder.current.path
         is_in_rollout = top_of(path) == "rollout"
-        if (batch := _batch_of(args)) and not (is_in_rollout and re.search(ORACLE_PATTERN, path)):
+        batch = _batch_of(args)
+        if batch and not (is_in_rollout and re.search(ORACLE_PATTERN, path)):
             self._on_call(batch)
             # Reading the stack is dear, so it is done ever more rarely.
-            place = calling_place(self._home()) if self.calls & (self.calls - 1) == 0 else None
+            is_a_power_of_two = self.calls & (self.calls - 1) == 0
+            place = calling_place(self._home()) if is_a_power_of_two else None
             self._latest = NetworkCall(batch, self._recorder.last, torch.is_grad_enabled(), is_in_rollout, place)
 
 
@@ -116,13 +120,15 @@ def _only_passes_on(module: Any) -> bool:
 
 def _uses_compile() -> bool:
     """Compiled code is guarded on the hooks of all modules, and would be compiled anew for each one that is set."""
-    if (dynamo := sys.modules.get("torch._dynamo.eval_frame")) is None:
+    dynamo = sys.modules.get("torch._dynamo.eval_frame")
+    if dynamo is None:
         return False
     return any(dynamo.cached_backends.values()) or sys.modules["torch._dynamo.convert_frame"].FRAME_COUNTER > 0
 
 
 def _batch_of(args: tuple[Any, ...]) -> int:
     """One observation may come with no batch dimension."""
-    if args and isinstance(first := args[0], torch.Tensor):
-        return 1 if first.ndim < 1 + first.is_floating_point() else first.shape[0]
-    return count_samples(args)
+    if not args or not isinstance(args[0], torch.Tensor):
+        return count_samples(args)
+    dimensions_of_one = 1 if args[0].is_floating_point() else 0  # a vector of features, or a state's number
+    return 1 if args[0].ndim <= dimensions_of_one else args[0].shape[0]

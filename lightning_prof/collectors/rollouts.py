@@ -8,7 +8,7 @@ import numpy as np
 
 from lightning_prof._errors import Guard
 from lightning_prof._phases import EVALUATION
-from lightning_prof.collectors.base import Collector
+from lightning_prof.collectors.base import Collector, Section
 from lightning_prof.collectors.policy import PolicyWatch
 from lightning_prof.hooks.environments import ENVIRONMENT_HOOKS
 from lightning_prof.hooks.installer import installed
@@ -62,17 +62,17 @@ class RolloutWatch(Collector):
     def stop(self, error: BaseException | None) -> None:
         self.give_up()
 
-    def describe(self, report: Report) -> None:
-        if "rollout" in report.phases or ENV_STEPS in self._counters.totals():
-            policy = self._policy
-            report.rollouts = rollouts = Rollouts(self._updates(), self._rounds or None)
-            if policy.has_given_way:
-                report.unmeasured["rollouts.policy_batch"] = (
-                    "the policy is not watched in a run that uses torch.compile"
-                )
-            elif policy.calls:
-                rollouts.policy_calls, rollouts.policy_place = policy.calls, policy.place
-                rollouts.policy_batch = policy.samples / policy.calls
+    def section(self, times: Report) -> Section:
+        if "rollout" not in times.phases and ENV_STEPS not in self._counters.totals():
+            return {}
+        policy, rollouts = self._policy, Rollouts(self._updates(), self._rounds or None)
+        if policy.has_given_way:
+            reason = "the policy is not watched in a run that uses torch.compile"
+            return {"rollouts": rollouts, "unmeasured": {"rollouts.policy_batch": reason}}
+        if policy.calls:
+            rollouts.policy_calls, rollouts.policy_place = policy.calls, policy.place
+            rollouts.policy_batch = policy.samples / policy.calls
+        return {"rollouts": rollouts}
 
     # What the wrappers of `step` and `reset` call
 
@@ -81,7 +81,8 @@ class RolloutWatch(Collector):
         return self._call is None or (name, self._call[0]) == ("reset", "step")
 
     def call_begins(self, name: str, envs: int) -> _Call | None:
-        outer, mark = self._call, _CALLS[name] if self._may_file() else None
+        outer = self._call
+        mark = _CALLS[name] if self._may_file() else None
         if outer is None:
             self._guarded(self._file_what_came_before, name, envs)
         if mark is not None:
@@ -134,7 +135,8 @@ class RolloutWatch(Collector):
         self._note_round()
         seen = self._counters.seen
         seen[ENV_STEPS] = seen.get(ENV_STEPS, 0) + int(envs)
-        if (ended := _episodes_ended(result)) is not None:
+        ended = _episodes_ended(result)
+        if ended is not None:
             seen[EPISODES] = seen.get(EPISODES, 0) + ended
 
     def _steps_counted(self) -> None:

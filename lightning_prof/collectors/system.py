@@ -4,13 +4,13 @@ import os
 import platform
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch.nn.parameter import is_lazy
 
-from lightning_prof.collectors.base import NEVER, Collector, Model
+from lightning_prof.collectors.base import NEVER, Collector, Model, Section
 from lightning_prof.collectors.distributed.sharing import ranks_per_batch
 from lightning_prof.collectors.optimizers import dense_embedding, learning_rate, unfused_optimizer
 from lightning_prof.hardware.device import CudaDevice, Device
@@ -72,12 +72,14 @@ class SystemFacts(Collector):
     def _read_loop(self) -> None:
         self.describe_loop(self.system, self.settings)
         self.system.torch_threads = torch.get_num_threads()
-        if parameters := [parameter for parameter in self.model.parameters() if not is_lazy(parameter)]:
+        parameters = [parameter for parameter in self.model.parameters() if not is_lazy(parameter)]
+        if parameters:
             self.system.parameters = sum(map(_elements, parameters))
-            self.system.trainable_parameters = sum(_elements(one) for one in parameters if one.requires_grad)
+            self.system.trainable_parameters = sum(_elements(weight) for weight in parameters if weight.requires_grad)
         if self.world_size > 1:
             self.system.ranks_per_batch = ranks_per_batch(self.model, self.loaders(), self.world_size)
-        if optimizers := self.model.optimizers():
+        optimizers = self.model.optimizers()
+        if optimizers:
             self.settings.learning_rate = self.settings.learning_rate or learning_rate(optimizers)
             self.settings.unfused_optimizer = unfused_optimizer(optimizers)
             self.settings.dense_embedding = dense_embedding(self.model)
@@ -85,28 +87,32 @@ class SystemFacts(Collector):
         self._read_loader(self.validation_loaders(), _VALIDATION_SETTINGS, "val_")
 
     def _read_loader(self, loaders: Sequence[Any], kinds: dict[str, type], prefix: str) -> None:
-        for name in kinds if loaders else ():
-            if isinstance(value := getattr(loaders[0], name, None), kinds[name]):
+        if not loaders:
+            return
+        for name, kind in kinds.items():
+            value = getattr(loaders[0], name, None)
+            if isinstance(value, kind):
                 setattr(self.settings, prefix + name, value)
 
     def batches_a_step(self) -> float:
         """Over all ranks."""
         return self.world_size / self.system.ranks_per_batch
 
-    def describe(self, report: Report) -> None:
-        report.system, report.settings = self.system, self.settings
+    def section(self, times: Report) -> Section:
+        section: Section = {"system": replace(self.system), "settings": replace(self.settings)}
+        if times.timeline != "device":
+            section["unmeasured"] = {"device_s": self._why_no_device_time()}
+        return section
+
+    def _why_no_device_time(self) -> str:
         kind = self.device.kind
-        if report.timeline == "device":
-            return
         if kind == "cpu":
-            reason = "the run was on the CPU"
-        elif self.device.is_cuda:
-            reason = "CUDA events could not be read, so host times show launches only"
-        elif self.settings.sync_device:
-            reason = f"{kind} has no timing events; sync_device makes host times include its work"
-        else:
-            reason = f"{kind} has no timing events, so host times show launches only; set sync_device=True"
-        report.unmeasured["device_s"] = reason
+            return "the run was on the CPU"
+        if self.device.is_cuda:
+            return "CUDA events could not be read, so host times show launches only"
+        if self.settings.sync_device:
+            return f"{kind} has no timing events; sync_device makes host times include its work"
+        return f"{kind} has no timing events, so host times show launches only; set sync_device=True"
 
 
 def _elements(parameter: torch.Tensor) -> int:

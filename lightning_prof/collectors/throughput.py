@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from lightning_prof._errors import Guard
-from lightning_prof.collectors.base import NEVER, Collector
+from lightning_prof.collectors.base import NEVER, Collector, Section
 from lightning_prof.recording.ledger import Span
 from lightning_prof.report.schema import Report
 from lightning_prof.tensors.batches import (
@@ -60,16 +60,21 @@ class SampleCount(Collector):
             )
         return count
 
-    def describe(self, report: Report) -> None:
+    def section(self, times: Report) -> Section:
         if self.failed:  # a count of some steps, over the time of all, would be wrong
-            report.steps.samples_per_s = report.steps.samples_per_step = None
-            report.blocks = [replace(block, samples=0) for block in report.blocks]
-            report.iterations.blocks = [replace(block, samples=0) for block in report.iterations.blocks]
-            report.unmeasured["steps.samples_per_s"] = f"{self.job} failed"
-        elif report.steps.mean_s and report.steps.samples_per_s is None:
-            unseen = "the training thread takes no batches from a DataLoader; give them to profile()'s steps"
-            no_tensor = "the batches hold no tensor to count; pass batch_size_fn"
-            report.unmeasured["steps.samples_per_s"] = no_tensor if self._most else unseen
+            return {
+                "steps.samples_per_s": None,
+                "steps.samples_per_step": None,
+                "blocks": [replace(block, samples=0) for block in times.blocks],
+                "iterations.blocks": [replace(block, samples=0) for block in times.iterations.blocks],
+                "unmeasured": {"steps.samples_per_s": f"{self.job} failed"},
+            }
+        if not times.steps.mean_s or times.steps.samples_per_s is not None:
+            return {}
+        reason = "the batches hold no tensor to count; pass batch_size_fn"
+        if not self._most:
+            reason = "the training thread takes no batches from a DataLoader; give them to profile()'s steps"
+        return {"unmeasured": {"steps.samples_per_s": reason}}
 
 
 class TokenCount(Collector):
@@ -84,9 +89,9 @@ class TokenCount(Collector):
         if not self._searches_left:
             self.wake_at = NEVER
 
-    def describe(self, report: Report) -> None:
+    def section(self, times: Report) -> Section:
         if self.failed:
-            report.steps.tokens_per_s = None
-            report.unmeasured["steps.tokens_per_s"] = f"{self.job} failed"
-        elif report.steps.mean_s and report.steps.tokens_per_s is None:
-            report.unmeasured["steps.tokens_per_s"] = "the batches have no input_ids; pass tokens_fn"
+            return {"steps.tokens_per_s": None, "unmeasured": {"steps.tokens_per_s": f"{self.job} failed"}}
+        if times.steps.mean_s and times.steps.tokens_per_s is None:
+            return {"unmeasured": {"steps.tokens_per_s": "the batches have no input_ids; pass tokens_fn"}}
+        return {}

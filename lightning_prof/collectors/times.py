@@ -4,6 +4,7 @@ from itertools import compress
 from operator import sub
 
 from lightning_prof._phases import OWN_WORK, WAITING_FOR_RANKS, is_within, parent_of, top_of
+from lightning_prof.analysis import thresholds
 from lightning_prof.recording.ledger import Ledger, Span
 from lightning_prof.recording.recorder import Recorder
 from lightning_prof.recording.rows import plus
@@ -15,7 +16,6 @@ from lightning_prof.report.times import Block, Iterations, Phase, SlowStep, Stal
 _SLOWEST_SHOWN = 10
 _NOTABLE_HOOK_SHARE = 0.001
 _NOTABLE_HOOK_S = 0.001
-_MOST_RATIO_OF_PASSES = 6
 _PHASES_IN_A_BLOCK = 24
 _LONGEST_PATH_IN_A_BLOCK = 48
 
@@ -120,7 +120,10 @@ def _did_more_work(tree: PhaseTree, row: list[float], mean: list[float]) -> bool
     ]
     forward, backward = (sum(row[index] - mean[index] for index in indices) for indices in passes)
     excess = sum(compress(map(sub, row, mean), tree.in_step))
-    return min(forward, backward) > max(forward, backward) / _MOST_RATIO_OF_PASSES and forward + backward > excess / 2
+    return (
+        min(forward, backward) > max(forward, backward) / thresholds.MOST_RATIO_OF_PASSES_IN_A_STEP
+        and forward + backward > excess / 2
+    )
 
 
 def _recent_work(tree: PhaseTree, ledger: Ledger) -> list[StepWork]:
@@ -132,10 +135,12 @@ def _stalls(ledger: Ledger, slow: list[SlowStep]) -> Stalls:
     times = ledger.step_times
     if not times.count:
         return Stalls()
-    threshold = times.stall_threshold()
+    lower_quartile_s, median_s = times.percentiles(25, 50)
+    spread_s = thresholds.LEAST_STALL_IN_QUARTILE_GAPS * (median_s - lower_quartile_s)
+    threshold = median_s + max(thresholds.LEAST_STALL_SECONDS, median_s, spread_s)
     count, seconds = times.above(threshold)
     stalled = sorted((step for step in slow if step.time_s > threshold), key=lambda step: step.step)
-    return Stalls(threshold, count, seconds - count * times.percentiles(50)[0], stalled)
+    return Stalls(threshold, count, seconds - count * median_s, stalled)
 
 
 def _blocks(tree: PhaseTree, series: Series, paths: list[str]) -> list[Block]:

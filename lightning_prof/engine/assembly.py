@@ -1,7 +1,8 @@
-"""Makes the collectors that a plan asks for, and gives each what it needs."""
+"""Makes the collectors that a config asks for, and gives each what it needs."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from importlib.util import find_spec
 
@@ -25,20 +26,18 @@ from lightning_prof.collectors.flops import FlopCounter, Utilization
 from lightning_prof.collectors.gpu import GpuWatch
 from lightning_prof.collectors.interpreter import GarbageCollections, Recompiles
 from lightning_prof.collectors.lines.collector import Lines
-from lightning_prof.collectors.memory.autotuning import Autotuning
+from lightning_prof.collectors.memory.audit import Autotuning, MemorySection, MemorySnapshot
 from lightning_prof.collectors.memory.breakdown import BackwardReadings, MemoryBreakdown
 from lightning_prof.collectors.memory.max_batch import MaxBatchSearch
 from lightning_prof.collectors.memory.phase_peaks import PhasePeaks
-from lightning_prof.collectors.memory.snapshot import MemorySnapshot
 from lightning_prof.collectors.methods import MarkedMethods
 from lightning_prof.collectors.metrics import PhaseMetrics, StepMetrics
 from lightning_prof.collectors.progress.time_left import TimeLeft
 from lightning_prof.collectors.rollouts import RolloutWatch
 from lightning_prof.collectors.system import SystemFacts
 from lightning_prof.collectors.throughput import SampleCount, TokenCount
+from lightning_prof.engine.config import DEFAULT_WINDOW_STEPS, Config, Options
 from lightning_prof.engine.loop import Loop
-from lightning_prof.engine.options import DEFAULT_WINDOW_STEPS, Options
-from lightning_prof.engine.plan import Plan
 from lightning_prof.hardware.device import CudaDevice, Device
 from lightning_prof.recording.counters import Counters
 from lightning_prof.recording.timeline import Timeline
@@ -51,7 +50,7 @@ _LONGEST_ACCUMULATION = 16  # assumed until a loop's first update shows its own
 
 @dataclass
 class Assembly:
-    plan: Plan
+    config: Config
     loop: Loop
     timeline: Timeline
     device: Device
@@ -63,85 +62,103 @@ class Assembly:
     def __post_init__(self) -> None:
         self._slot, self._ranges = ProfilerSlot(self.loop.own_profiler), PhaseRanges(self.timeline)
 
-    def collectors(self) -> Iterator[Collector]:
-        plan, timeline = self.plan, self.timeline
-        audit = plan.part("MemoryAudit")
-        owners = (self.loop, self.loop.home, self.loop.predictions)
-        memory = MemoryBreakdown(timeline, self.device, self.loop.device.type, *owners) if audit else None
-        yield self._ranges
-        if self.loop.ranks.world_size > 1 and distributed.is_available():
-            yield RankWaits(self.guard)
-        if (timer := plan.part("StepTimer")) is not None:
-            yield from self._throughput(timer)
-        if (breakdown := plan.part("PhaseBreakdown")) is not None:
-            yield from self._phases(breakdown)
-        if audit is not None and memory is not None:
-            yield from self._memory(audit, memory)
+    def collectors(self) -> list[Collector]:
+        config, loop, timeline = self.config, self.loop, self.timeline
+        timer, breakdown, audit = config.part("StepTimer"), config.part("PhaseBreakdown"), config.part("MemoryAudit")
+        collectors: list[Collector] = [self._ranges]
+        if loop.ranks.world_size > 1 and distributed.is_available():
+            collectors.append(RankWaits(self.guard))
+        if timer is not None:
+            collectors += self._throughput(timer)
+        if breakdown is not None:
+            collectors += self._phases(breakdown)
+        outside_peak: Callable[[], AbstractContextManager[object]] = nullcontext
+        if audit is not None:
+            memory = MemoryBreakdown(timeline, self.device, loop.device.type, loop, loop.home, loop.predictions)
+            collectors += self._memory(audit, memory)
+            outside_peak = memory.outside_peak
         if (timer and timer.count_flops) or (audit and audit.measure_phases):
-            yield FirstBatch(timeline, self.loop.replay, memory.outside_peak if memory else nullcontext)
-        for index, options in enumerate(plan.windows):
-            ordinal = 1 + sum(earlier._name == options._name for earlier in plan.windows[:index])
-            yield from self._capture(options, ordinal)
+            collectors.append(FirstBatch(timeline, loop.replay, outside_peak))
+        windows_so_far: Counter[str] = Counter()
+        for options in config.windows:
+            windows_so_far[options._name] += 1
+            collectors += self._capture(options, windows_so_far[options._name])
         counters = Counters(self.guard)
-        yield Counts(timeline.recorder, counters)
-        yield RolloutWatch(timeline, counters, self.guard, self.loop.home, self.loop.optimizer_steps, plan.detect_envs)
-        yield TimeLeft(timeline, self.loop.length, plan.total_steps, logs=timer is not None)
-        yield GarbageCollections(timeline)
-        yield Recompiles(plan.warmup_steps)
-        yield from self._causes()
+        return [
+            *collectors,
+            Counts(timeline.recorder, counters),
+            RolloutWatch(timeline, counters, self.guard, loop.home, loop.optimizer_steps, config.detect_envs),
+            TimeLeft(timeline, loop.length, config.total_steps, logs=timer is not None),
+            *self._causes(),
+        ]
 
     def _causes(self) -> Iterator[Collector]:
         """What the findings need, to name a line or a setting and to give safe advice."""
-        plan, loop, timeline = self.plan, self.loop, self.timeline
-        yield CpuWatch(plan.warmup_steps, loop.ranks.local_world_size)
+        config, loop, timeline = self.config, self.loop, self.timeline
+        yield GarbageCollections(timeline)
+        yield Recompiles(config.warmup_steps)
+        yield CpuWatch(config.warmup_steps, loop.ranks.local_world_size)
         yield DebugSettings(timeline, self.device.is_cuda, loop.ranks.world_size, loop.own_profiler)
         yield DatasetWatch(timeline, loop.loaders, loop.validation_loaders)
+        gpu = None
         if isinstance(self.device, CudaDevice):
-            yield GpuWatch(timeline, self.device)
-        if plan.sample_stacks:
-            yield Lines(timeline, self.sampler, loop.home, loop.startup_parts)
+            gpu = GpuWatch(timeline, self.device, config.sync_device, config.sample_stacks)
+            yield gpu
+        if config.sample_stacks:
+            yield Lines(timeline, self.sampler, loop.home, loop.startup_parts, gpu)
 
     def _throughput(self, options: Options) -> Iterator[Collector]:
         loop = self.loop
-        yield SampleCount(options.batch_size_fn, loop.loaders, self.guard)
-        yield TokenCount(options.tokens_fn)
+        samples, tokens = SampleCount(options.batch_size_fn, loop.loaders, self.guard), TokenCount(options.tokens_fn)
+        yield samples
+        yield tokens
+        counter = None
         if options.count_flops:
-            yield FlopCounter(self.timeline, loop.replay, loop)
-        yield Utilization(loop, options.peak_flops)
+            counter = FlopCounter(self.timeline, loop.replay, loop, samples, tokens)
+            yield counter
+        yield Utilization(loop, options.peak_flops, lambda: self.facts.system, counter)
         yield StepMetrics(self.timeline, self.facts.batches_a_step)
 
-    def _phases(self, options: Options) -> Iterator[Collector]:
+    def _phases(self, options: Options) -> list[Collector]:
         methods = MarkedMethods(options.methods or {}, self.loop.method_owners, self.timeline, self.guard)
         if self.loop.stage == "fit" and self.loop.is_built:
             methods.refuse_typos()
-        yield methods
-        yield PhaseMetrics(self.timeline)
+        return [methods, PhaseMetrics(self.timeline)]
 
-    def _memory(self, options: Options, memory: MemoryBreakdown) -> Iterator[Collector]:
+    def _memory(self, options: Options, memory: MemoryBreakdown) -> list[Collector]:
         loop, timeline = self.loop, self.timeline
-        yield memory
-        yield BackwardReadings(timeline.recorder, memory)
+
+        def steps_per_update() -> int:
+            return loop.accumulation() or _LONGEST_ACCUMULATION
+
+        section = MemorySection(memory, loop.accumulation)
         if self.device.is_cuda:
-            yield Autotuning(timeline.recorder, memory)
+            section.autotuning = Autotuning(timeline.recorder, memory)
         if options.measure_phases:
-            yield PhasePeaks(timeline, memory, self._slot, lambda: loop.accumulation() or _LONGEST_ACCUMULATION)
-            yield MaxBatchSearch(loop.replay, memory, loop.loaders)
+            section.phase_peaks = PhasePeaks(timeline, memory, self._slot, self.guard, steps_per_update)
+            section.max_batch = MaxBatchSearch(loop.replay, memory, loop.loaders)
         if options.snapshot:
-            yield MemorySnapshot(self.device, self.save)
+            section.snapshot = MemorySnapshot(self.device, self.save)
+        return [memory, BackwardReadings(timeline.recorder, memory), *section.parts(), section]
 
     def window_for(self, request: CaptureRequest, step: int) -> WindowCollector:
         options = Options(request.tool, start_step=step, num_steps=request.num_steps, with_stack=request.with_stack)
         options.ranks = request.ranks
         # The ordinal keeps its files apart from those of a callback's window on the same steps.
-        return next(self._capture(options, 1 + sum(one._kind == request.tool for one in self.plan.windows)))
+        same_kind = [window for window in self.config.windows if window._kind == request.tool]
+        return next(self._capture(options, len(same_kind) + 1))
 
     def _capture(self, options: Options, ordinal: int) -> Iterator[WindowCollector]:
-        slot, ranges = self._slot, self._ranges
-        rank, _, world_size, _ = self.loop.ranks
-        start = self.plan.warmup_steps if options.start_step is None else options.start_step
-        steps = options.num_steps or DEFAULT_WINDOW_STEPS[options._kind]
+        """It yields nothing for a window that cannot open."""
+        rank, world_size = self.loop.ranks.rank, self.loop.ranks.world_size
         window = Window(
-            options._name, start, steps, options.every_n_steps, options.epoch, ordinal, options.num_steps is None
+            tool=options._name,
+            start_step=self.config.warmup_steps if options.start_step is None else options.start_step,
+            num_steps=options.num_steps or DEFAULT_WINDOW_STEPS[options._kind],
+            every_n_steps=options.every_n_steps,
+            epoch=options.epoch,
+            ordinal=ordinal,
+            ends_with_update=options.num_steps is None,
         )
         common = (window, self.timeline, self.guard, self.loop, self.save, world_size)
         if options.ranks is not None and min(options.ranks) >= world_size:
@@ -154,13 +171,16 @@ class Assembly:
             yield CallGraphCollector(*common, options.top, self.loop.own_profiler)
         elif options._kind == "TraceCapture":
             torch_options = {name: getattr(options, name) for name in _TRACE_OPTIONS}
-            yield TraceCollector(*common, self.device, slot, torch_options, rank, self.loop if options.layers else None)
+            model = self.loop if options.layers else None
+            yield TraceCollector(*common, self.device, self._slot, torch_options, rank, model)
         elif self._sends_nvtx():
-            yield NvtxCollector(*common, self.device, slot, ranges, options.autograd_ranges, (rank, ordinal) == (0, 1))
+            prints_command = rank == 0 and ordinal == 1
+            yield NvtxCollector(*common, self.device, self._slot, self._ranges, options.autograd_ranges, prints_command)
 
     def _sends_nvtx(self) -> bool:
         if switch("LIGHTNING_PROF_NVTX") is False:
             return False
         if find_spec("nvtx") is None:
             self.guard.warn("no nvtx", "NVTXWindow does nothing without NVIDIA's nvtx package: pip install nvtx.")
-        return find_spec("nvtx") is not None
+            return False
+        return True

@@ -1,8 +1,9 @@
-"""What a process remembers of its earlier runs."""
+"""What a process keeps between its runs: what the earlier ones did, and who wants to follow the later ones."""
 
 import sys
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from typing import Any
 
 from lightning_prof.hardware import host
 from lightning_prof.report.schema import Report
@@ -13,6 +14,9 @@ PRUNED = "TrialPruned"  # Optuna ends a poor trial with this exception, and that
 class History:
     def __init__(self) -> None:
         self.reports = 0  # how many of its runs have ended with a report
+        self.subscribers: list[
+            Callable[[Any], Any]
+        ] = []  # each gets a new `Run`, and returns one more collector for it
         self._printed: set[Hashable] = set()
         self._open_runs: weakref.WeakSet[object] = weakref.WeakSet()
         self._last_fit_ended: float | None = None

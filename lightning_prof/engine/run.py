@@ -12,7 +12,7 @@ from typing import NamedTuple
 from lightning_prof._secrets import masked
 from lightning_prof.analysis.findings import find
 from lightning_prof.analysis.ranks.merge import summarize_rank
-from lightning_prof.collectors.base import NEVER
+from lightning_prof.collectors.base import NEVER, Collector, Dispatcher, add_sections
 from lightning_prof.collectors.captures.requested import RequestedCapture
 from lightning_prof.collectors.hangs import HangWatch
 from lightning_prof.collectors.progress.goodput import Goodput
@@ -22,16 +22,14 @@ from lightning_prof.engine import history
 from lightning_prof.engine.assembly import Assembly
 from lightning_prof.engine.autosave import Autosave
 from lightning_prof.engine.background import BackgroundThread
-from lightning_prof.engine.dispatcher import Dispatcher
+from lightning_prof.engine.config import Config, Options
 from lightning_prof.engine.endings import failure_of, status_after
 from lightning_prof.engine.hang_notice import HangNotice
-from lightning_prof.engine.head_start import HeadStart
 from lightning_prof.engine.loop import Loop
 from lightning_prof.engine.metrics import MetricWriter
-from lightning_prof.engine.options import Options
 from lightning_prof.engine.output import Output
-from lightning_prof.engine.plan import Plan
 from lightning_prof.engine.requests import Requests
+from lightning_prof.engine.standby import Standby
 from lightning_prof.engine.wandb_run import WandbPublisher
 from lightning_prof.hardware.device import open_device
 from lightning_prof.recording.recorder import Recorder
@@ -57,50 +55,57 @@ class Position(NamedTuple):
 class Run:
     """A loop's adapter calls `set_up`, `start`, `finish` and `show`, and marks steps on `timeline` in between."""
 
-    def __init__(self, loop: Loop, requested: Sequence[Options], head_start: HeadStart) -> None:
-        self.guard = guard = head_start.guard
+    def __init__(self, loop: Loop, requested: Sequence[Options], standby: Standby) -> None:
+        self.guard = guard = standby.guard
         self.report: Report | None = None
-        self.began = head_start.began
-        self._sampler = sampler = head_start.sampler
+        self.began = standby.began
+        self._sampler = standby.sampler
         self._began_at = datetime.now(timezone.utc).isoformat(timespec="seconds")
-        self._loop = loop
-        self._plan = plan = Plan(requested, guard)
-        self.device = device = open_device(loop.device)
+        self.loop = loop
+        self._config = config = Config(requested, guard)
+        self.device = open_device(loop.device)
         self._startup_s: float | None = None
         self._finished = self.is_discarded = self.has_claimed = False
         self._times_when_published: Report | None = None
 
-        dispatcher = Dispatcher(guard)
-        self._notify = notify = dispatcher.notify
-        in_lockstep = loop.stage == "fit" and loop.ranks.world_size > 1
-        recorder = Recorder(clock, guard, loop.stage, _STEPS_COMPARED if in_lockstep else 0)
-        self.timeline = timeline = Timeline(recorder, plan.warmup_steps, notify)
-        self.output = output = Output(loop.folder(plan.dirpath, guard), loop.stage, loop.ranks, guard)
-        self.metrics = MetricWriter(notify, loop.loggers, guard)
+        self._dispatcher = Dispatcher(guard)
+        self._notify = self._dispatcher.notify
+        is_in_lockstep = loop.stage == "fit" and loop.ranks.world_size > 1
+        recorder = Recorder(clock, guard, loop.stage, _STEPS_COMPARED if is_in_lockstep else 0)
+        self.timeline = Timeline(recorder, config.warmup_steps, self._notify)
+        self.output = Output(loop.folder(config.dirpath, guard), loop.stage, loop.ranks, guard)
+        self.metrics = MetricWriter(self._notify, loop.loggers if config.logs_metrics else list, guard)
+        try:
+            self._dispatcher.connect(self._collectors())
+        except BaseException:
+            self.output.release()
+            raise
 
-        settings = Settings(sync_device=plan.sync_device, price_per_hour=plan.price_per_hour)
+    def _collectors(self) -> list[Collector]:
+        loop, config, timeline, output = self.loop, self._config, self.timeline, self.output
         world_size = loop.ranks.world_size
-        facts = SystemFacts(device, world_size, loop, loop.loaders, loop.validation_loaders, loop.describe, settings)
-        hangs = HangWatch(timeline, sampler, loop.home, loop.logger_step, world_size)
-        assembly = Assembly(plan, loop, timeline, device, guard, sampler, facts, output.add_artifact)
-        requested_capture = RequestedCapture(assembly.window_for)
-        dispatcher.connect(
-            [
-                *(supervisor(self, loop) for supervisor in plan.supervisors),
-                facts,
-                Goodput(self._join_history, loop.optimizer_steps, partial(loop.origin, output.location)),
-                *assembly.collectors(),
-                requested_capture,
-                hangs,
-                self.metrics,
-                WandbPublisher(loop.loggers, plan, facts, timeline, output),
-                Autosave(clock, hangs.paused_since, self.save_running),
-                HangNotice(clock, hangs.paused_since, partial(self.snapshot, "running"), output, world_size),
-                Requests(output, world_size, requested_capture, self.save_running, guard),
-                # It stops first, and so is gone before the others change.
-                BackgroundThread(partial(notify, "in_background")),
-            ]
+        settings = Settings(sync_device=config.sync_device, price_per_hour=config.price_per_hour)
+        facts = SystemFacts(
+            self.device, world_size, loop, loop.loaders, loop.validation_loaders, loop.describe, settings
         )
+        hangs = HangWatch(timeline, self._sampler, loop.home, loop.logger_step, world_size)
+        assembly = Assembly(config, loop, timeline, self.device, self.guard, self._sampler, facts, output.add_artifact)
+        requested_capture = RequestedCapture(assembly.window_for)
+        return [
+            *(subscriber(self) for subscriber in history.of_this_process.subscribers),
+            facts,
+            Goodput(self._join_history, loop.optimizer_steps, partial(loop.origin, output.location)),
+            *assembly.collectors(),
+            requested_capture,
+            hangs,
+            self.metrics,
+            WandbPublisher(loop.loggers, config, facts, timeline, output),
+            Autosave(clock, hangs.paused_since, self.save_running),
+            HangNotice(clock, hangs.paused_since, partial(self.snapshot, "running"), output, world_size),
+            Requests(output, world_size, requested_capture, self.save_running, self.guard),
+            # It stops first, and so is gone before the others change.
+            BackgroundThread(partial(self._notify, "in_background")),
+        ]
 
     def _join_history(self) -> float:
         return history.of_this_process.run_begins(self, self.began, clock())
@@ -112,10 +117,10 @@ class Run:
     def claim_folder(self) -> None:
         """From here on the run leaves a report. Every rank makes this call."""
         self.has_claimed = True
-        self.output.claim(self._loop.barrier)
+        self.output.claim(self.loop.barrier)
 
     def start(self) -> None:
-        self.timeline.start(self.device, self._plan.sync_device, self.guard)
+        self.timeline.start(self.device, self._config.sync_device, self.guard)
         self._startup_s = self.timeline.recorder.started - self.began
         with self.timeline.own_work():
             self._notify("start")
@@ -134,7 +139,8 @@ class Run:
         """Where the run is now."""
         if not self.timeline.recording:
             return Position()
-        return Position(*self.timeline.open_step(self._loop.logger_step()), self.timeline.recorder.current.path)
+        logger_step = self.guard.ask("reading the logger's step", self.loop.logger_step, None)
+        return Position(*self.timeline.open_step(logger_step), self.timeline.recorder.current.path)
 
     def finish(self, error: BaseException | None, status: Status | None = None, at: Position | None = None) -> bool:
         """Stop recording and save the report, or return False if that has been done.
@@ -162,7 +168,7 @@ class Run:
         return True
 
     def _failure(self, error: BaseException, at: Position) -> Failure:
-        failure = failure_of(error, self._loop.ranks.rank)
+        failure = failure_of(error, self.loop.ranks.rank)
         failure.step, failure.logger_step = at.step, at.logger_step
         failure.phase = self.timeline.recorder.phase_of(error) or at.phase
         return failure
@@ -179,7 +185,7 @@ class Run:
         finally:
             self._notify("stop", error)
             self.output.release()
-            history.of_this_process.run_ends(self, clock(), self._loop.stage == "fit" and not self.is_discarded)
+            history.of_this_process.run_ends(self, clock(), self.loop.stage == "fit" and not self.is_discarded)
 
     def discard(self) -> None:
         """Stop with no report and no warning, because what was recorded was not the training."""
@@ -189,7 +195,7 @@ class Run:
 
     def _deliver(self, status: Status, failure: Failure | None, together: bool) -> None:
         self.report = self.output.save_final(self.snapshot(status, failure), together)
-        if self._loop.ranks.rank == 0:
+        if self.loop.ranks.rank == 0:
             self._notify("publish", self.report)
 
     def publish_early(self) -> None:
@@ -201,7 +207,8 @@ class Run:
 
     def show(self) -> None:
         """A rank other than the first speaks only of an error of its own."""
-        if (report := self.report) is None:
+        report = self.report
+        if report is None:
             return
         if report.rank == 0 or (report.error and not report.error.is_consequence):
             self.guard.call("printing the report", self.output.show, report, history.of_this_process.is_news(report))
@@ -209,7 +216,7 @@ class Run:
     def save_running(self) -> None:
         """Make the folder describe this run, in place of an earlier one."""
         if not self._finished:
-            self.output.claim(self._loop.barrier)
+            self.output.claim(self.loop.barrier)
             self._save("running")
 
     def _save(self, status: Status, failure: Failure | None = None) -> None:
@@ -226,20 +233,22 @@ class Run:
         """The report of all that has been recorded so far, with its secrets masked."""
         report = self._times()
         report.status, report.error = status, failure
-        report.stage, report.rank, report.started_at = self._loop.stage, self._loop.ranks.rank, self._began_at
+        report.stage, report.rank, report.started_at = self.loop.stage, self.loop.ranks.rank, self._began_at
         report.startup_s = clock() - self.began if self._startup_s is None else self._startup_s
         report.saved_at, report.process = time.time(), Process(socket.gethostname(), os.getpid())
-        self._notify("describe", report)
+        add_sections(report, self._dispatcher.sections(report))
         if report.timeline == "device" and self.timeline.has_lost_device:
             report.unmeasured["device_s"] = (
                 f"CUDA events could be read for {self.timeline.ledger.timed.steps} steps only"
             )
-        if not self._plan.sample_stacks:
+        if not self._config.sample_stacks:
             report.unmeasured["lines"] = "sample_stacks is off"
         report.artifacts = list(self.output.artifacts)
         report.warnings = [message[:500] for message in list(self.guard.warnings.values())]
         report.ranks = [summarize_rank(report)]
         report.findings = find(report)
-        places = filter(None, (finding.place for finding in report.findings))
-        report.sources = {f"{place.file}:{place.line}": text for place in places if (text := source_of(place))}
+        for finding in report.findings:
+            source = None if finding.place is None else source_of(finding.place)
+            if finding.place is not None and source:
+                report.sources[f"{finding.place.file}:{finding.place.line}"] = source
         return masked(report)

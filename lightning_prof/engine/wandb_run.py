@@ -11,9 +11,9 @@ from lightning_prof._secrets import masked
 from lightning_prof._switches import switch
 from lightning_prof.collectors.base import Collector
 from lightning_prof.collectors.system import SystemFacts
+from lightning_prof.engine.config import Config
 from lightning_prof.engine.loop import Logger
 from lightning_prof.engine.output import Output
-from lightning_prof.engine.plan import Plan
 from lightning_prof.engine.wandb_rows import open_wandb_rows
 from lightning_prof.recording.timeline import Timeline
 from lightning_prof.render.wandb import content as wandb_content
@@ -25,17 +25,17 @@ class WandbPublisher(Collector):
     job = "sending the report to W&B"
 
     loggers: Callable[[], Sequence[Logger]]
-    plan: Plan
+    config: Config
     facts: SystemFacts
     timeline: Timeline
     output: Output
 
     def start(self) -> None:
         """The config goes first, so that a run that is killed has it too."""
-        experiment = {"experiment": self.plan.experiment} if self.plan.experiment else {}
+        experiment = {"experiment": self.config.experiment} if self.config.experiment else {}
         for rows in open_wandb_rows(self.loggers()):
-            config = masked({"system": asdict(self.facts.system), **experiment})
-            rows.run.config.update({"prof": config}, allow_val_change=True)
+            entries = masked({"system": asdict(self.facts.system), **experiment})
+            rows.run.config.update({"prof": entries}, allow_val_change=True)
 
     def publish(self, report: Report) -> None:
         self.start()  # more may be known by now
@@ -43,7 +43,7 @@ class WandbPublisher(Collector):
             rows.run.summary.update(wandb_content.summary(report))
             # The tables go beside the latest metrics, and leave the run's last step where it was.
             rows.log_metrics(wandb_content.media(report), self.timeline.last_logger_step)
-            if self.plan.upload_artifacts and switch("LIGHTNING_PROF_UPLOAD") is not False:
+            if self.config.upload_artifacts and switch("LIGHTNING_PROF_UPLOAD") is not False:
                 self._upload(rows.run, report)
 
     def _upload(self, run: Any, report: Report) -> None:

@@ -3,11 +3,12 @@
 It imports nothing: a hook waits until the program has imported its module.
 """
 
+import inspect
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from types import FunctionType, ModuleType
 from typing import Any
@@ -17,7 +18,7 @@ import wrapt
 from lightning_prof._errors import Guard, is_from_a_signal_handler, message_of
 from lightning_prof._patches import Decorator, Patches
 
-# It gets the module or class that has the target, and the target's name there.
+# It gets the module, class or object that has the target, and the target's name there.
 Attach = Callable[[Patches, Any, str], None]
 
 
@@ -25,10 +26,10 @@ Attach = Callable[[Patches, Any, str], None]
 class Hook:
     """One place where the profiler attaches to a library."""
 
-    target: str  # as in "torch.utils.data:DataLoader.__iter__"
-    attach: Attach
-    reports: str  # what the profiler learns from it
-    lost: str  # what is wrong in the report without it, as a clause
+    target: str  # as in "torch.utils.data:DataLoader.__iter__" or, for `attach_to`, "Trainer:fit_loop.setup_data"
+    attach: Attach | None  # None where its user says that, through `bound`
+    reports: str  # what the profiler learns from it, or does with it
+    lost: str = "the command cannot go on"  # what is wrong without it, as a clause
 
     @property
     def module(self) -> str:
@@ -38,7 +39,7 @@ class Hook:
     def name(self) -> str:
         return self.target.replace(":", ".")
 
-    def locate(self, module: ModuleType) -> tuple[Any, str]:
+    def locate(self, module: object) -> tuple[Any, str]:
         """The owner of the target, and its name there. Raises AttributeError if the library has no such name."""
         *owners, attribute = self.target.partition(":")[2].split(".")
         owner: Any = module
@@ -48,16 +49,63 @@ class Hook:
         return owner, attribute
 
 
+def hooks_on(*targets: str, reports: str, lost: str = Hook.lost) -> tuple[Hook, ...]:
+    """Hooks that share their purpose, and whose user says how they are attached."""
+    return tuple(Hook(target, None, reports, lost) for target in targets)
+
+
+def bound(hooks: Iterable[Hook], attach: Attach) -> list[Hook]:
+    return [replace(hook, attach=attach) for hook in hooks]
+
+
+# Ways to attach
+
+
 def wrapping(decorate: Decorator) -> Attach:
-    """Replace a module's function, or a class's method, by `decorate` of it."""
+    """Replace a module's function, a class's method or one object's method by `decorate` of it."""
 
     def attach(patches: Patches, owner: Any, name: str) -> None:
         if isinstance(owner, ModuleType):
             patches.wrap_function(owner, name, decorate)
-        else:
+        elif isinstance(owner, type):
             patches.wrap_definition(owner, name, decorate)
+        else:
+            patches.wrap(owner, name, decorate)
 
     return attach
+
+
+def calling(substitute: Callable[..., Any]) -> Attach:
+    """Call `substitute` in the function's place, with that function and then its arguments."""
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: substitute(function, *args, **kwargs)
+
+    return lambda patches, owner, name: patches.wrap_definition(owner, name, decorate)
+
+
+def editing(edit: Callable[[dict[str, Any]], object]) -> Attach:
+    """Let `edit` change the arguments of each call, which it gets by name, however they were passed."""
+
+    def call_edited(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        call = inspect.signature(function).bind(*args, **kwargs)
+        edit(call.arguments)
+        # What came by keyword stays so, as a decorator's `**kwargs` may expect.
+        positional = [call.arguments.pop(name) for name in list(call.signature.parameters)[: len(args)]]
+        keywords = {}
+        for name, value in call.arguments.items():
+            parameter = call.signature.parameters.get(name)
+            if parameter is not None and parameter.kind is parameter.VAR_KEYWORD:
+                keywords.update(value)
+            else:
+                keywords[name] = value
+        return function(*positional, **keywords)
+
+    return calling(call_edited)
+
+
+def replacing(value: object) -> Attach:
+    return lambda patches, owner, name: patches.replace(owner, name, value)
 
 
 def wrapping_in_subclasses(decorate: Decorator) -> Attach:
@@ -99,6 +147,16 @@ def registering(callback: Callable[..., Any]) -> Attach:
     return attach
 
 
+# Installing
+
+
+class _Refusing(Guard):
+    """For a hook without which a command would give a wrong answer, or touch what it must not."""
+
+    def warn(self, topic: str, message: str) -> None:
+        raise RuntimeError(message)
+
+
 @dataclass
 class _Attachment:
     patches: Patches = field(default_factory=Patches)
@@ -111,44 +169,75 @@ _attachments: dict[Hook, _Attachment] = {}  # in the order in which they were ma
 
 
 @contextmanager
-def installed(hooks: Sequence[Hook], guard: Guard) -> Iterator[None]:
-    """The hooks are process-wide, and come off as the last such block ends. One that fails is a warning of `guard`."""
-    with _lock:
-        for hook in hooks:
-            _users.setdefault(hook, []).append(guard)
+def installed(hooks: Sequence[Hook], guard: Guard | None = None) -> Iterator[None]:
+    """The hooks are process-wide, and come off as the last such block ends.
+
+    One that fails is a warning of `guard`. With no guard it is an error.
+    """
+    guard = guard or _Refusing()
     try:
-        # No lock is held here, since another thread may be importing one of the modules, and will then need it.
-        for module in dict.fromkeys(hook.module for hook in hooks):
-            _follow_import(module)
-            if sys.modules.get(module) is not None:
-                _attach_to(module, sys.modules[module])
+        _install(hooks, guard)
         yield
     finally:
         _release(hooks, guard)
 
 
+def install_for_good(hooks: Sequence[Hook]) -> None:
+    """For a process that `tune` or `estimate` has started. A hook that fails is an error."""
+    _install(hooks, _Refusing())
+
+
+def attach_to(root: object, hooks: Iterable[Hook], patches: Patches, guard: Guard) -> None:
+    """Attach hooks to one object, such as a Trainer, until `patches` are undone. Their targets start from it."""
+    for hook in hooks:
+        attachment = _Attachment()
+        _attach(hook, root, attachment)
+        patches.on_undo(attachment.patches.undo)
+        _warn_if_failed(hook, attachment, guard)
+
+
+def on_import(module: str, action: Callable[[Any], object]) -> None:
+    """Call `action` with the module as soon as the program has imported it, which may be at once."""
+    wrapt.register_post_import_hook(action, module)
+
+
+def _install(hooks: Sequence[Hook], guard: Guard) -> None:
+    with _lock:
+        for hook in hooks:
+            _users.setdefault(hook, []).append(guard)
+    # No lock is held here, since another thread may be importing one of the modules, and will then need it.
+    for module in dict.fromkeys(hook.module for hook in hooks):
+        _follow_import(module)
+        if sys.modules.get(module) is not None:
+            _attach_to_module(module, sys.modules[module])
+
+
 @cache
 def _follow_import(module: str) -> None:
-    wrapt.register_post_import_hook(partial(_attach_to, module), module)
+    on_import(module, partial(_attach_to_module, module))
 
 
-def _attach_to(name: str, module: ModuleType) -> None:
+def _attach_to_module(name: str, module: ModuleType) -> None:
     with _lock:
         for hook, guards in list(_users.items()):
             if hook.module != name:
                 continue
             if hook not in _attachments:
-                _attach(hook, module)
-            failure = _attachments[hook].failure
-            if failure is not None:
-                for guard in guards:
-                    guard.warn(hook.target, f"{hook.name} could not be watched, so {hook.lost}. {failure}")
+                _attachments[hook] = _Attachment()
+                _attach(hook, module, _attachments[hook])
+            for guard in guards:
+                _warn_if_failed(hook, _attachments[hook], guard)
 
 
-def _attach(hook: Hook, module: ModuleType) -> None:
-    attachment = _attachments[hook] = _Attachment()
+def _warn_if_failed(hook: Hook, attachment: _Attachment, guard: Guard) -> None:
+    if attachment.failure is not None:
+        guard.warn(hook.target, f"{hook.name} could not be watched, so {hook.lost}. {attachment.failure}")
+
+
+def _attach(hook: Hook, root: object, attachment: _Attachment) -> None:
+    assert hook.attach is not None, "the hook must be bound"
     try:
-        hook.attach(attachment.patches, *hook.locate(module))
+        hook.attach(attachment.patches, *hook.locate(root))
     except Exception as error:
         attachment.patches.undo()
         if is_from_a_signal_handler(error):

@@ -1,6 +1,6 @@
-"""Hooks on Python's own library."""
+"""Hooks on Python's own library, and on matplotlib."""
 
-from lightning_prof.hooks.installer import Hook, wrapping
+from lightning_prof.hooks.installer import Hook, hooks_on, wrapping
 from lightning_prof.sampler.workers import starting_with_a_sampler
 
 WORKER_HOOKS = (
@@ -10,4 +10,10 @@ WORKER_HOOKS = (
         "a new loader worker, which gets a thread that samples it",
         "no line in a loader's worker is named",
     ),
+)
+
+NEW_FIGURE = hooks_on(
+    "matplotlib.pyplot:new_figure_manager",
+    reports="the line that opens each figure, once one has been left open",
+    lost="a leak of figures has no line",
 )

@@ -1,14 +1,29 @@
 """Every hook, by when it is attached. The manual's list is made from this."""
 
+from types import ModuleType
+
+from lightning_prof.hooks import commands, lightning
 from lightning_prof.hooks.distributed import COLLECTIVE_HOOKS
 from lightning_prof.hooks.environments import ENVIRONMENT_HOOKS
 from lightning_prof.hooks.huggingface import SAVING_HOOKS
-from lightning_prof.hooks.python import WORKER_HOOKS
-from lightning_prof.hooks.torch import LOOP_HOOKS
+from lightning_prof.hooks.installer import Hook
+from lightning_prof.hooks.python import NEW_FIGURE, WORKER_HOOKS
+from lightning_prof.hooks.torch import LAYER_CALL, LOOP_HOOKS, OTHER_PROFILER_STARTS
 
-HOOKS = {
+
+def _all_in(module: ModuleType) -> tuple[Hook, ...]:
+    groups = [value for value in vars(module).values() if isinstance(value, tuple)]
+    return tuple(hook for group in groups for hook in group if isinstance(hook, Hook))
+
+
+# Each of these is attached to a library, for the whole process.
+PROCESS_HOOKS = {
     "in a loop with no Trainer": (*LOOP_HOOKS, *SAVING_HOOKS),
     "unless `detect_envs` is off": ENVIRONMENT_HOOKS,
     "with several ranks": COLLECTIVE_HOOKS,
     "unless `sample_stacks` is off": WORKER_HOOKS,
+    "by `MemoryAudit`": NEW_FIGURE,
+    "while a capture or `measure_phases` uses torch's profiler": (*OTHER_PROFILER_STARTS, *LAYER_CALL),
 }
+OBJECT_HOOKS = _all_in(lightning)
+COMMAND_HOOKS = _all_in(commands)

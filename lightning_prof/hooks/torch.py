@@ -10,7 +10,7 @@ import torch
 from lightning_prof._patches import around
 from lightning_prof._phases import GRAPH_REPLAY
 from lightning_prof.hooks.events import as_phase, outside_dynamo, send, takes_marks
-from lightning_prof.hooks.installer import Hook, registering, wrapping, wrapping_in_subclasses
+from lightning_prof.hooks.installer import Hook, hooks_on, registering, wrapping, wrapping_in_subclasses
 from lightning_prof.recording.marks import Mark, automatic_phase
 
 _Function = Callable[..., Any]
@@ -184,4 +184,14 @@ LOOP_HOOKS = (
     _gradient_mode_hook("no_grad"),
     _gradient_mode_hook("inference_mode"),
     _gradient_mode_hook("set_grad_enabled"),
+)
+
+OTHER_PROFILER_STARTS = hooks_on(
+    "torch.autograd.profiler:_prepare_profiler",
+    "torch.autograd.profiler:_enable_profiler",
+    reports="that another torch profiler is about to start, so that ours can end first",
+    lost="a second torch profiler may crash the process",
+)
+LAYER_CALL = hooks_on(
+    "torch.nn:Module._call_impl", reports="each layer's call, with `layers=True`", lost="no layer is measured"
 )

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from types import CellType, CodeType, FrameType, ModuleType
+from types import CellType, FrameType, ModuleType
 from typing import Any
 
 from lightning_prof._errors import Guard, InputError, did_you_mean
@@ -42,17 +42,17 @@ def _definitions(body: list[Any], prefix: str = "") -> Iterator[tuple[str, ast.F
             yield from _definitions([*node.body, *getattr(node, "orelse", ())], prefix)
 
 
-def compile_script(path: str, marks: Mapping[str, str]) -> CodeType:
-    """The script's code, as if `@phase` stood right above each of its own functions that `marks` names."""
-    tree = ast.parse(Path(path).read_bytes(), path)
+def decorate_own_functions(marks: Mapping[str, str], tree: ast.Module) -> None:
+    """Change the script's tree, as if `@phase` stood right above each of its own functions that `marks` names."""
     for name, node in _definitions(tree.body):
-        if (label := marks.get(f"{MAIN}.{name}")) is not None:
-            decorator = ast.parse(f"__import__('lightning_prof').phase({label!r})", mode="eval").body
-            for part in ast.walk(decorator):
-                ast.copy_location(part, node)
-            node.decorator_list.append(decorator)
-            _compiled_in.add(f"{MAIN}.{name}")
-    return compile(tree, path, "exec", dont_inherit=True)
+        label = marks.get(f"{MAIN}.{name}")
+        if label is None:
+            continue
+        decorator = ast.parse(f"__import__('lightning_prof').phase({label!r})", mode="eval").body
+        for part in ast.walk(decorator):
+            ast.copy_location(part, node)
+        node.decorator_list.append(decorator)
+        _compiled_in.add(f"{MAIN}.{name}")
 
 
 def _locate(name: str) -> tuple[Any, str]:

@@ -11,9 +11,8 @@ from lightning_prof._errors import InputError
 from lightning_prof._report import Report
 from lightning_prof._switches import switch
 from lightning_prof.engine import run as engine
-from lightning_prof.engine.head_start import HeadStart
-from lightning_prof.engine.options import LOG_EVERY_N_STEPS, Options
-from lightning_prof.engine.plan import without_second_set
+from lightning_prof.engine.config import LOG_EVERY_N_STEPS, Options, without_second_set
+from lightning_prof.engine.standby import Standby
 from lightning_prof.loops import script
 from lightning_prof.loops.plain.driver import PlainDriver
 from lightning_prof.loops.plain.loop import PlainLoop
@@ -53,8 +52,9 @@ class Profile:
             raise InputError("this profile() is already open. Call profile() again for a second run.")
         if switch("LIGHTNING_PROF") is not False:
             requested = without_second_set([*self._requested, *script.take_over()])
-            with HeadStart(engine.clock(), requested).stopped_on_error() as head_start:
-                self._driver = PlainDriver(self._make_loop(), requested, head_start, is_script=False)
+            standby = Standby(engine.clock(), requested)
+            self._driver = standby.make_run(lambda: PlainDriver(self._make_loop(), requested, standby, is_script=False))
+        if self._driver is not None:
             self._driver.begin_report()
         self._is_open = True
         return self
@@ -87,7 +87,9 @@ class Profile:
 
 
 def _as_list(name: str, given: Any, fits: Callable[[Any], bool], expected: str) -> list[Any]:
-    items = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+    if given is None:
+        return []
+    items = list(given) if isinstance(given, list | tuple) else [given]
     for item in items:
         if not fits(item):
             raise InputError(f"profile() was given a {type(item).__name__} in {name}, which must hold {expected}.")
@@ -138,10 +140,12 @@ def profile(
                 optimizer.zero_grad()
         print(run.report.steps.p50_s)
     """
-    models = _as_list("model", model, lambda one: isinstance(one, nn.Module), "torch modules")
-    optimizers = _as_list("optimizer", optimizer, lambda one: hasattr(one, "param_groups"), "torch optimizers")
-    writers = _as_list("loggers", loggers, lambda one: hasattr(one, "log_metrics"), "Lightning loggers")
-    captures = _as_list("callbacks", callbacks, lambda one: isinstance(one, Options), "lightning_prof's own callbacks")
+    models = _as_list("model", model, lambda item: isinstance(item, nn.Module), "torch modules")
+    optimizers = _as_list("optimizer", optimizer, lambda item: hasattr(item, "param_groups"), "torch optimizers")
+    writers = _as_list("loggers", loggers, lambda item: hasattr(item, "log_metrics"), "Lightning loggers")
+    captures = _as_list(
+        "callbacks", callbacks, lambda item: isinstance(item, Options), "lightning_prof's own callbacks"
+    )
     suite = Options(
         "ProfilerSuite",
         "profile",

@@ -8,17 +8,16 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-import wrapt
-
 from lightning_prof._errors import Guard
 from lightning_prof._imports import own_imports
-from lightning_prof._patches import Patches
 from lightning_prof._switches import switch
-from lightning_prof.engine.plan import without_second_set
+from lightning_prof.engine.config import without_second_set
+from lightning_prof.hooks.commands import NEW_PROCESSES
+from lightning_prof.hooks.installer import bound, calling, installed, on_import
 from lightning_prof.loops.command_options import CommandOptions
 from lightning_prof.loops.named_marks import NamedMarks
 from lightning_prof.loops.start_up import StartUp
@@ -26,7 +25,7 @@ from lightning_prof.loops.start_up import StartUp
 _FOLDER_JOB = "keeping the report's folder up to date"
 
 
-class Script:
+class WatchedScript:
     def __init__(self, began: float | None = None, file: str | None = None) -> None:
         """`file` is the script's, in the process that a command has started it in."""
         self.was_profiled = False
@@ -34,7 +33,7 @@ class Script:
         self._options = CommandOptions.from_environment()
         self._marks = NamedMarks(self._options.marks)
         self._began = time.perf_counter() if began is None else began
-        self._patches = Patches()
+        self._hooks = ExitStack()
         self._watcher: Any = None
         self._wants_watcher = True
         self._start_up = None if file is None else StartUp(file, self._options.dirpath)
@@ -44,7 +43,7 @@ class Script:
         if self._start_up is not None:
             self._guard.call(_FOLDER_JOB, self._start_up.set_earlier_run_aside)
         self._marks.apply()
-        wrapt.register_post_import_hook(partial(self._guard.call, "watching the script", self._torch_imported), "torch")
+        on_import("torch", partial(self._guard.call, "watching the script", self._torch_imported))
 
     def _torch_imported(self, torch: Any) -> None:
         if not self._wants_watcher:
@@ -52,18 +51,13 @@ class Script:
         with own_imports():
             from lightning_prof.loops.plain.watcher import Watcher
 
-        self._watcher = Watcher(
-            without_second_set(self._options.requested(as_callbacks=False)), self._began, self._marks.apply
-        )
-        for home in (torch.multiprocessing, sys.modules["torch.multiprocessing.spawn"]):
-            self._patches.wrap_definition(home, "start_processes", self._profiling_children)
+        requested = without_second_set(self._options.requested(as_callbacks=False))
+        self._watcher = Watcher(requested, self._began, self._marks.apply)
+        self._hooks.enter_context(installed(bound(NEW_PROCESSES, calling(self._start_processes)), self._guard))
 
-    def _profiling_children(self, start_processes: Callable[..., Any]) -> Callable[..., Any]:
-        def wrapped(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            self.was_profiled = True  # each child speaks for itself
-            return start_processes(partial(_run_child, fn), *args, **kwargs)
-
-        return wrapped
+    def _start_processes(self, start: Callable[..., Any], fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.was_profiled = True  # each child speaks for itself
+        return start(partial(_run_child, fn), *args, **kwargs)
 
     def hand_over(self) -> None:
         self._marks.apply()
@@ -80,19 +74,19 @@ class Script:
 
     def _stop_watching(self, error: BaseException | None, keep: bool) -> None:
         watcher, self._watcher, self._wants_watcher = self._watcher, None, False
-        self._patches.undo()
+        self._hooks.close()
         if watcher is not None:
             self.was_profiled |= watcher.close(error, keep)
 
 
-_current: Script | None = None
+_current: WatchedScript | None = None
 
 
 @contextmanager
-def profiled(began: float | None = None, file: str | None = None) -> Iterator[Script]:
+def profiled(began: float | None = None, file: str | None = None) -> Iterator[WatchedScript]:
     """Profile what this process runs inside the block."""
     global _current
-    script = _current = Script(began, file)
+    script = _current = WatchedScript(began, file)
     script.watch()
     try:
         yield script
@@ -111,11 +105,11 @@ def _run_child(function: Callable[..., Any], *args: Any) -> Any:
         return function(*args)
 
 
-def _joined() -> Script:
+def _joined() -> WatchedScript:
     """A rank that Lightning starts runs the script without the command, and joins in when it is first heard from."""
     global _current
     if _current is None:
-        script = _current = Script()
+        script = _current = WatchedScript()
         atexit.register(lambda: script.finish(getattr(sys, "last_value", None)))
     return _current
 

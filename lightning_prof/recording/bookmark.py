@@ -32,8 +32,8 @@ class Bookmark:
                 moves.append((node.index, target.index))
         self._recorder.edit_rows(self._mover(moves, len(tree.nodes)))
         targets = dict(moves)
-        for sighting in self._recorder.sightings_since(self._made_at):
-            sighting["index"] = targets.get(sighting["index"], sighting["index"])
+        for phase_sample in self._recorder.phase_samples_since(self._made_at):
+            phase_sample["index"] = targets.get(phase_sample["index"], phase_sample["index"])
 
     def _mover(self, moves: list[tuple[int, int]], length: int) -> Callable[[list[float]], None]:
         def move(row: list[float]) -> None:

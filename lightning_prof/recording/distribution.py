@@ -54,8 +54,3 @@ class Distribution:
         """How many values are above `threshold`, and their sum."""
         slow = [(value, count) for value, count in self._values() if value > threshold]
         return sum(count for _, count in slow), sum(value * count for value, count in slow)
-
-    def stall_threshold(self) -> float:
-        """A step is a stall when it passes the median by 50 ms, by the median itself, and by far more than is usual."""
-        lower_quartile, median = self.percentiles(25, 50)
-        return median + max(0.05, median, 8 * (median - lower_quartile))

@@ -18,10 +18,10 @@ from lightning_prof.recording.tree import Node, PhaseTree
 
 MAX_DEPTH = 64
 _MAX_KEPT_FRAMES = 8192
-MAX_SIGHTINGS = 512
+MAX_PHASE_SAMPLES = 512
 
 
-class Sighting(TypedDict):
+class PhaseSample(TypedDict):
     """The phase in which another thread saw the run. It changes if that time is filed anew."""
 
     index: int
@@ -40,7 +40,7 @@ class Recorder:
         self.row = [0.0] * len(self.tree.nodes)
         self.started = self.last = clock()
         self.listeners: tuple[Listener, ...] = ()
-        self.sightings: deque[Sighting] = deque(maxlen=MAX_SIGHTINGS)
+        self.phase_samples: deque[PhaseSample] = deque(maxlen=MAX_PHASE_SAMPLES)
         self.counters: Counters | None = None  # these two are set while a run records
         self.env_watch: EnvWatch | None = None
         self._ledger = Ledger(self.tree, recent_steps)
@@ -127,24 +127,26 @@ class Recorder:
         """Make a boundary, and file the time since the last as if `opener` had been entered for it."""
         frame = self.frame if opener is None else self.frame.inner.get(opener) or self._new_frame(opener)
         self._notify("refiled", frame.node)
-        for sighting in self.sightings_since(self.last):
-            sighting["index"] = frame.index
+        for phase_sample in self.phase_samples_since(self.last):
+            phase_sample["index"] = frame.index
         now = self.clock()
         self.row[frame.index] += now - self.last
         self.last = now
         frame.node.calls += is_call
 
-    def new_sightings(self) -> Iterator[Sighting]:
+    def new_phase_samples(self) -> Iterator[PhaseSample]:
         """For another thread. Making and keeping one runs no bytecode, so no time is filed anew between the two."""
         values = map(attrgetter("frame.index", "last"), repeat(self))
-        made = cast(Iterator[Sighting], map(dict, map(zip, repeat(("index", "since")), values)))
-        latest = map(itemgetter(-1), repeat(self.sightings))
-        return map(itemgetter(1), zip(map(self.sightings.append, made), latest, strict=False))
+        made = cast(Iterator[PhaseSample], map(dict, map(zip, repeat(("index", "since")), values)))
+        latest = map(itemgetter(-1), repeat(self.phase_samples))
+        return map(itemgetter(1), zip(map(self.phase_samples.append, made), latest, strict=False))
 
-    def sightings_since(self, boundary: float) -> list[Sighting]:
-        if not self.sightings or self.sightings[-1]["since"] < boundary:
+    def phase_samples_since(self, boundary: float) -> list[PhaseSample]:
+        if not self.phase_samples or self.phase_samples[-1]["since"] < boundary:
             return []
-        return [one for one in list(self.sightings) if one["since"] >= boundary]  # the sampler may add more meanwhile
+        return [
+            one for one in list(self.phase_samples) if one["since"] >= boundary
+        ]  # the sampler may add more meanwhile
 
     def edit_rows(self, edit: Callable[[list[float]], None]) -> None:
         """Call `edit` on the open span's row, on the host's timeline and on the device's."""

@@ -18,8 +18,8 @@ from typing import Any
 import wrapt
 
 from lightning_prof._patches import Wrapper
+from lightning_prof.hooks.installer import on_import
 from lightning_prof.sandbox.shadows import Entry, Shadows
-from lightning_prof.sandbox.wrapping import on_import
 
 Function = Callable[..., Any]
 _WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC

@@ -13,12 +13,12 @@ from importlib.machinery import PathFinder
 from importlib.util import module_from_spec
 from typing import Any
 
-from lightning_prof._patches import Patches
+from lightning_prof.hooks.commands import NEW_MEMMAP, RENAMES, WANDB_INIT
+from lightning_prof.hooks.installer import bound, calling, editing, install_for_good, wrapping
 from lightning_prof.sandbox.diversion import Diversion
 from lightning_prof.sandbox.files import move
 from lightning_prof.sandbox.messages import SETUP, Setup, receive, run_folder
 from lightning_prof.sandbox.shadows import Shadows
-from lightning_prof.sandbox.wrapping import edit_arguments, wrap_on_import
 
 LARGEST_MAP_COPIED = 2**26  # bytes
 
@@ -30,10 +30,10 @@ def start(customizing_folder: str) -> None:
     if setup.is_diverted:
         Diversion(Shadows(str(folder / "shadows"), setup.writable)).install()
     else:
-        for name in ("rename", "replace"):
-            Patches().wrap(os, name, lambda function: partial(move, function))
-    edit_arguments("numpy:memmap.__new__", partial(_map_datasets_privately, (folder / SETUP).stat().st_mtime))
-    wrap_on_import("wandb:init", _init_wandb_disabled)
+        install_for_good(bound(RENAMES, wrapping(lambda rename: partial(move, rename))))
+    began = (folder / SETUP).stat().st_mtime
+    install_for_good(bound(NEW_MEMMAP, editing(partial(_map_datasets_privately, began))))
+    install_for_good(bound(WANDB_INIT, calling(_init_wandb_disabled)))
     hidden = PathFinder.find_spec("sitecustomize")
     if hidden is not None and hidden.loader is not None:
         hidden.loader.exec_module(module_from_spec(hidden))

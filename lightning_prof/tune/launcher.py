@@ -1,20 +1,17 @@
 """Runs each trial in a fresh process of the sandbox, within the budget."""
 
-import json
 import os
 import signal
 from collections.abc import Sequence
-from dataclasses import asdict
 
 from lightning_prof._errors import is_out_of_memory
-from lightning_prof.loops.command_options import RUN_OPTIONS, CommandOptions
+from lightning_prof.loops.command_options import CommandOptions, entry_for
 from lightning_prof.sandbox.host import Host
 from lightning_prof.sandbox.program import Outcome, Program
 from lightning_prof.tune.messages import Measurement, Order, TrialFailure
 from lightning_prof.tune.settings import unset_variables
 
 _START = "lightning_prof.tune.trial.start:start"
-_SUPERVISOR = "lightning_prof.tune.trial.supervisor:supervise"
 
 
 class Launcher:
@@ -33,13 +30,13 @@ class Launcher:
         return failure
 
     def _variables(self, order: Order) -> dict[str, str | None]:
-        timer = {"warmup_steps": order.warmup_steps, "sample_stacks": order.steps is None}
-        options = CommandOptions(str(self._host.run_folder / "profile"), supervisor=_SUPERVISOR, options=timer)
+        timer = entry_for("StepTimer", warmup_steps=order.warmup_steps, sample_stacks=order.steps is None)
+        options = CommandOptions(str(self._host.run_folder / "profile"), [timer], is_trial=True)
         return {
             "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0"),  # the order of a set may decide a vocabulary
             **dict.fromkeys(unset_variables(order.settings)),
             "LIGHTNING_PROF": "1",
-            RUN_OPTIONS: json.dumps(asdict(options)),
+            **options.as_variables(),
         }
 
 

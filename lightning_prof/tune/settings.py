@@ -9,7 +9,6 @@ TRAINER_OPTIONS = ("log_every_n_steps", "enable_progress_bar", "profiler", "prec
 VARIABLES = ("CUDA_LAUNCH_BLOCKING", "PYTHONMALLOC", "PYTORCH_NO_CUDA_MEMORY_CACHING", "TORCH_DISTRIBUTED_DEBUG")
 DEBUGGING = ("detect_anomaly", "tracemalloc", "profiler", *VARIABLES)
 NUMERIC = ("tf32", "precision", "fused_optimizer", "compile")
-FUSABLE_OPTIMIZERS = ("Adagrad", "Adam", "AdamW", "SGD")
 NAMES = (
     *LOADER_OPTIONS,
     "val_num_workers",

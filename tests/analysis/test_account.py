@@ -10,6 +10,7 @@ from lightning_prof import Report
 from lightning_prof._phases import is_within
 from lightning_prof.analysis.account.runs import account_of_run
 from lightning_prof.analysis.findings import find, findings_of
+from lightning_prof.report.findings import Change
 from lightning_prof.report.gpu import GpuUse, Idleness
 from lightning_prof.report.lines import Line, Place, Samples
 from lightning_prof.report.ranks import Rank
@@ -108,6 +109,15 @@ def test_a_line_that_is_slow_in_two_phases_is_one_finding_with_both_costs():
     [finding] = find(report)
     assert (finding.kind, finding.place, finding.seconds_lost) == ("input_bound", place, pytest.approx(5))
     assert "another 2.00 s in validation" in finding.evidence
+
+
+def test_two_costs_with_one_remedy_are_one_finding():
+    own = {"gradient/data": 2.0, "gradient/data/start": 1.0, "gradient/forward": 2.0}
+    report = Report(steps=Steps(STEPS, p50_s=0.03), phases=phases_of(own))
+    report.stalls = Stalls(0.1, 4, 2.0, [SlowStep(15 * epoch, None, 0.53, "gradient/data") for epoch in range(4)])
+    report.settings.num_workers, report.iterations.count = 2, 4
+    [finding] = find(report)
+    assert (finding.changes, finding.seconds_lost) == ([Change("persistent_workers", True)], pytest.approx(3))
 
 
 def test_a_hot_line_is_still_found_on_a_crowded_machine():

@@ -11,7 +11,7 @@ import torch
 
 from lightning_prof import phase
 from lightning_prof._errors import Guard
-from lightning_prof.collectors.base import Collector
+from lightning_prof.collectors.base import Collector, Dispatcher, add_sections
 from lightning_prof.collectors.captures.call_graph import CallGraphCollector
 from lightning_prof.collectors.captures.torch_profiler import ProfilerSlot
 from lightning_prof.collectors.captures.trace import TraceCollector
@@ -19,15 +19,17 @@ from lightning_prof.collectors.captures.window import Window
 from lightning_prof.collectors.flops import Utilization
 from lightning_prof.collectors.hangs import HangWatch
 from lightning_prof.collectors.interpreter import GarbageCollections
+from lightning_prof.collectors.memory.audit import MemorySection
 from lightning_prof.collectors.memory.breakdown import MemoryBreakdown
 from lightning_prof.collectors.methods import MarkedMethods
 from lightning_prof.collectors.metrics import PhaseMetrics, StepMetrics
 from lightning_prof.collectors.throughput import SampleCount, TokenCount
 from lightning_prof.collectors.times import summarize
-from lightning_prof.engine.dispatcher import Dispatcher
 from lightning_prof.hardware.device import Device
 from lightning_prof.recording.recorder import Recorder
 from lightning_prof.recording.timeline import Timeline
+from lightning_prof.report.memory import Memory
+from lightning_prof.report.schema import Report
 from lightning_prof.sampler.thread import Sampler
 from tests.toys import CLOCK, ms, one_warning, spend
 
@@ -62,7 +64,7 @@ class Bench:
 
     def report(self):
         report = summarize(self.timeline.recorder, None, running=self.timeline.recording)
-        self.dispatcher.notify("describe", report)
+        add_sections(report, self.dispatcher.sections(report))
         return report
 
 
@@ -93,7 +95,8 @@ def test_utilization(bench):
 
 def test_memory(bench):
     module = torch.nn.BatchNorm1d(10)
-    with bench.running(MemoryBreakdown(bench.timeline, CPU, "cpu", model_of(module))):
+    breakdown = MemoryBreakdown(bench.timeline, CPU, "cpu", model_of(module))
+    with bench.running(breakdown, MemorySection(breakdown)):
         bench.steps(2, lambda: module(torch.randn(4, 10)).sum().backward())
     memory = bench.report().memory
     assert (memory.parameter_bytes, memory.buffer_bytes, memory.gradient_bytes) == (80, 88, 80)
@@ -152,7 +155,7 @@ def test_captures(bench):
     assert pstats.Stats("steps4-5.prof").total_calls > 0
 
 
-def test_a_collector_that_fails_is_only_stopped_and_asked_to_describe(bench):
+def test_a_collector_that_fails_is_only_stopped(bench):
     calls = []
 
     class Faulty(Collector):
@@ -166,3 +169,15 @@ def test_a_collector_that_fails_is_only_stopped_and_asked_to_describe(bench):
     with one_warning("profiling failed"), bench.running(Faulty()):
         bench.steps(3)
     assert calls == ["batch_done", "stop"]
+
+
+def test_sections_make_the_same_report_in_any_order_and_share_no_key():
+    def sections():
+        return [{"memory.peak_bytes": 5, "unmeasured": {"a": "why"}}, {"memory": Memory(), "unmeasured": {"b": "why"}}]
+
+    first, second = Report(), Report()
+    add_sections(first, sections())
+    add_sections(second, sections()[::-1])
+    assert (first, first.memory.peak_bytes, len(first.unmeasured)) == (second, 5, 2)
+    with pytest.raises(AssertionError, match="two collectors give memory"):
+        add_sections(Report(), [*sections(), {"memory": Memory()}])

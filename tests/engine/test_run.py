@@ -9,8 +9,7 @@ from lightning_prof import CallGraph, Report, StepTimer, TraceCapture, phase, pr
 from lightning_prof._errors import Guard
 from lightning_prof._threads import own_threads
 from lightning_prof.collectors.memory.breakdown import MemoryBreakdown
-from lightning_prof.engine.options import Options
-from lightning_prof.engine.plan import Plan
+from lightning_prof.engine.config import Config, Options
 from tests import toys
 from tests.callbacks.test_endings import saved_report
 from tests.plain.test_profile import fitted
@@ -72,7 +71,7 @@ def test_every_earlier_run_is_kept():
 
 def test_uploads_are_off_if_the_suite_says_so_beside_other_callbacks():
     suite = Options("ProfilerSuite", upload_artifacts=False)
-    assert [Plan(given, Guard()).upload_artifacts for given in ([StepTimer()], [StepTimer(), suite])] == [True, False]
+    assert [Config(given, Guard()).upload_artifacts for given in ([StepTimer()], [StepTimer(), suite])] == [True, False]
 
 
 def test_a_logger_that_changes_its_metrics_changes_no_others():

@@ -9,12 +9,12 @@ import torch
 
 from lightning_prof._errors import Guard
 from lightning_prof.hooks.installer import Hook, installed, wrapping, wrapping_in_subclasses
-from lightning_prof.hooks.table import HOOKS
+from lightning_prof.hooks.table import COMMAND_HOOKS, PROCESS_HOOKS
 from lightning_prof.hooks.torch import LOOP_HOOKS
 from tests.plain.test_profile import noisy_training, torch_state
 from tests.toys import one_warning, profiler_warnings
 
-ALL_HOOKS = [hook for hooks in HOOKS.values() for hook in hooks]
+ALL_HOOKS = [hook for hooks in (*PROCESS_HOOKS.values(), COMMAND_HOOKS) for hook in hooks]
 LIBRARY = """
 def load():
     return "loaded"

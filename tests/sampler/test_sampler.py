@@ -23,7 +23,7 @@ from lightning_prof._atomic import at_once
 from lightning_prof._errors import Guard
 from lightning_prof._threads import own_threads
 from lightning_prof.collectors.lines.arithmetic import judge
-from lightning_prof.collectors.lines.idleness import find_stays
+from lightning_prof.collectors.lines.idleness import find_segments
 from lightning_prof.collectors.lines.tally import MAX_STACKS, Key, Tally, tally_for
 from lightning_prof.hardware.threads import StateProbe
 from lightning_prof.report.lines import Place
@@ -253,7 +253,7 @@ def test_a_long_pause_that_ends_at_a_layer_is_not_launching():
     tally, phase = Tally(), "gradient/forward"
     tally.add(0.1, 0, 0.0, "python")
     tally.add(0.9, 0, 0.0, "python", was_held_up=True)
-    stays = find_stays({Key(phase, "main", Site("layer")): tally}, {phase: 1.0}, {phase: (1.0, 0.0)})[phase]
+    stays = find_segments({Key(phase, "main", Site("layer")): tally}, {phase: 1.0}, {phase: (1.0, 0.0)})[phase]
     idle_s = {stay.role: stay.idle_s for stay in stays if stay.key}
     assert idle_s == pytest.approx({"host": 0.9, "launch": 0.1})
 
@@ -263,7 +263,7 @@ def test_what_the_host_does_is_put_in_the_order_of_its_phase_and_not_of_its_samp
     launching.add(0.1, 0, 0.95, "python")
     preparing.add(0.9, 0, 0.45, "python")
     tallies = {Key(phase, "main", Site("layer")): launching, Key(phase, "main", Site("python")): preparing}
-    stays = find_stays(tallies, {phase: 1.0}, {phase: (1.0, 0.5)})[phase]
+    stays = find_segments(tallies, {phase: 1.0}, {phase: (1.0, 0.5)})[phase]
     assert [stay.role for stay in stays if stay.key] == ["host", "launch"]
 
 

@@ -66,7 +66,7 @@ def findings_of(account: Account) -> list[Finding]:
         _add_whole_run_cost(finding, account.report)
     threats = [finding for finding in findings if finding.seconds_lost is None]
     costs = [finding for finding in findings if finding.seconds_lost is not None]
-    return threats + _costliest_first(_one_for_each_line(costs))
+    return threats + _costliest_first(_one_for_each_remedy(costs))
 
 
 def _costliest_first(findings: list[Finding]) -> list[Finding]:
@@ -85,23 +85,25 @@ def _add_whole_run_cost(finding: Finding, report: Report) -> None:
         finding.cost = finding.device_hours * report.settings.price_per_hour
 
 
-def _one_for_each_line(findings: list[Finding]) -> list[Finding]:
-    """A line that is slow in two ways is one finding, in the words of the costlier and with the seconds of both."""
+def _one_for_each_remedy(findings: list[Finding]) -> list[Finding]:
+    """Findings at one line, or with the same changes, are one: in the words of the costlier, with the cost of both."""
     kept: list[Finding] = []
-    by_place: dict[Place, Finding] = {}
     for finding in _costliest_first(findings):
-        if finding.place in by_place:
-            _add_to(by_place[finding.place], finding)
-            continue
-        kept.append(finding)
-        if finding.place is not None:
-            by_place[finding.place] = finding
+        for costlier in kept:
+            if finding.place is not None and finding.place == costlier.place:
+                _add_to(costlier, finding, "line")
+                break
+            if finding.changes and finding.changes == costlier.changes:
+                _add_to(costlier, finding, "cause")
+                break
+        else:
+            kept.append(finding)
     return kept
 
 
-def _add_to(finding: Finding, other: Finding) -> None:
+def _add_to(finding: Finding, other: Finding, shared: str) -> None:
     where = f" in {other.phase}" if other.phase else ""
-    finding.evidence += f" The same line costs another {duration(other.seconds_lost)}{where} ({other.kind})."
+    finding.evidence += f" The same {shared} costs another {duration(other.seconds_lost)}{where} ({other.kind})."
     for figure in ("seconds_lost", "device_hours", "cost"):
         if getattr(finding, figure) is not None:
             setattr(finding, figure, getattr(finding, figure) + getattr(other, figure))

@@ -10,7 +10,7 @@ from typing import Any
 import lightning_prof
 from lightning_prof._errors import InputError, did_you_mean
 from lightning_prof.cli.config.loading import as_list, load_config
-from lightning_prof.engine.options import Options
+from lightning_prof.engine.config import Options
 from lightning_prof.loops.command_options import configured_callback
 
 

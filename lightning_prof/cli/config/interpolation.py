@@ -6,8 +6,9 @@ from typing import Any
 from omegaconf import Container, DictConfig, OmegaConf
 
 from lightning_prof._errors import InputError
-from lightning_prof._patches import Patches
 from lightning_prof._secrets import masked_config
+from lightning_prof.hooks.commands import CONFIG_REFERENCES
+from lightning_prof.hooks.installer import bound, installed, wrapping
 
 MAX_VALUES = 10_000  # with aliases written out; references may make ten times as many
 _MAX_TEXT = 2**20
@@ -84,16 +85,14 @@ class _Resolution:
 
 
 def resolve(config: DictConfig, source: str) -> Config:
-    resolution, patches = _Resolution(str(config).count("${")), Patches()
-    patches.wrap_definition(Container, "_resolve_interpolation_from_parse_tree", resolution.counted)
+    resolution = _Resolution(str(config).count("${"))
     try:
-        result = Config(resolution.resolved(config, ()))
+        with installed(bound(CONFIG_REFERENCES, wrapping(resolution.counted))):
+            result = Config(resolution.resolved(config, ()))
     except Exception as error:
         if resolution.is_past_limit or "recursi" in f"{type(error).__name__} {error}".lower():
             message = f"{source}: its ${{...}} references go in a circle, or expand too far."
             raise InputError(f"{message} Remove some.") from None
         raise
-    finally:
-        patches.undo()
     result.from_environment = resolution.from_environment
     return result

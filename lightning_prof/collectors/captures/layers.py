@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 from urllib.parse import quote
 
@@ -12,8 +12,9 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_leaves
 
 from lightning_prof._errors import Guard
-from lightning_prof._patches import Patches
 from lightning_prof.analysis.traces.names import LAYER
+from lightning_prof.hooks.installer import bound, installed, wrapping
+from lightning_prof.hooks.torch import LAYER_CALL
 from lightning_prof.report.captures import Layer
 from lightning_prof.tensors.storages import StorageTally
 
@@ -33,7 +34,7 @@ class LayerMarks:
 
         self._compiler = callback_handler
         self._guard, self._is_in_step = guard, is_in_step
-        self._patches = Patches()
+        self._hooks = ExitStack()
         self._modules: dict[str, nn.Module] = {}
         self._names: dict[int, str] = {}
         self._outputs = StorageTally()
@@ -59,10 +60,10 @@ class LayerMarks:
             self._compiler.remove_end_callback(self._wrap)
 
     def _unwrap(self, *_: object) -> None:
-        self._patches.undo()
+        self._hooks.close()
 
     def _wrap(self, *_: object) -> None:
-        self._patches.wrap_definition(nn.Module, "_call_impl", self._marked)
+        self._hooks.enter_context(installed(bound(LAYER_CALL, wrapping(self._marked)), self._guard))
 
     def _marked(self, call: Callable[..., Any]) -> Callable[..., Any]:
         from torch._dynamo.eval_frame import skip_code

@@ -111,12 +111,13 @@ class NvtxCollector(WindowCollector):
         return True
 
     def _emit_autograd_ranges(self) -> None:
-        if reason := self.slot.claim():
+        reason = self.slot.claim()
+        if reason:
             self.warn("autograd", f"sends no autograd ranges, because {reason}.")
             return
         emitting = self._opened.enter_context(ExitStack())
         emitting.enter_context(torch.autograd.profiler.emit_nvtx())
-        emitting.callback(before_another_starts(emitting.close).undo)
+        emitting.push(before_another_starts(emitting.close, self.guard))
 
     def begin(self) -> None:
         self._opened.enter_context(self.ranges.sending())

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from lightning_prof.collectors.base import NEVER, Collector
+from lightning_prof.collectors.base import NEVER, Collector, Section
 from lightning_prof.collectors.captures.window import CAPTURES_IN_REPORT, WindowCollector
 from lightning_prof.recording.ledger import Span
 from lightning_prof.report.captures import Capture
@@ -37,8 +37,8 @@ class RequestedCapture(Collector):
     def step_begins(self, step: int) -> None:
         if self._window is not None:
             self._window.step_begins(step)
-        elif (request := self._request) is not None:
-            self._window = self.window_for(request, step)
+        elif self._request is not None:
+            self._window = self.window_for(self._request, step)
             self._window.step_begins(step)
             self._follow_window()
 
@@ -55,7 +55,8 @@ class RequestedCapture(Collector):
             self._answer = replace(answer, steps=window.capture.steps)
             return
         self._captures = [*self._captures, *window.captures][-CAPTURES_IN_REPORT:]
-        self._answer = Answer(answer.id, sum(one.steps for one in window.captures), True, window.paths, window.refusal)
+        steps = sum(capture.steps for capture in window.captures)
+        self._answer = Answer(answer.id, steps, True, window.paths, window.refusal)
         self.wake_at = NEVER
         self._window = self._request = None
 
@@ -75,6 +76,5 @@ class RequestedCapture(Collector):
             self._window.stop(error)
             self._follow_window()
 
-    def describe(self, report: Report) -> None:
-        report.captures += self._captures
-        report.answer = self._answer
+    def section(self, times: Report) -> Section:
+        return {"captures": self._captures, "answer": self._answer}

@@ -4,12 +4,16 @@ import gc
 import json
 import re
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import torch
 import torch.autograd.profiler as autograd_profiler
 
-from lightning_prof._patches import Patches, between
+from lightning_prof._errors import Guard
+from lightning_prof._patches import between
+from lightning_prof.hooks.installer import bound, installed, wrapping
+from lightning_prof.hooks.torch import OTHER_PROFILER_STARTS
 from lightning_prof.recording.listeners import Listener
 from lightning_prof.recording.tree import Node
 
@@ -43,12 +47,11 @@ def _a_scheduled_profiler_waits() -> bool:
     return any(type(one) in kinds and getattr(one, "step_rec_fn", None) for one in gc.get_referrers(*kinds))
 
 
-def before_another_starts(give_way: Callable[[], None]) -> Patches:
-    """Have `give_way` called just before any torch profiler starts, until the patches are undone."""
-    patches = Patches()
-    for name in ("_prepare_profiler", "_enable_profiler"):
-        patches.wrap(autograd_profiler, name, between(give_way))
-    return patches
+def before_another_starts(give_way: Callable[[], None], guard: Guard) -> ExitStack:
+    """Have `give_way` called just before any torch profiler starts, until the result is closed."""
+    hooks = ExitStack()
+    hooks.enter_context(installed(bound(OTHER_PROFILER_STARTS, wrapping(between(give_way))), guard))
+    return hooks
 
 
 class TraceRanges(Listener):

@@ -4,13 +4,13 @@ import gzip
 import io
 import sys
 import tempfile
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 from torch.profiler import ProfilerActivity
 
-from lightning_prof._patches import Patches
 from lightning_prof._phases import OWN_WORK, is_within, outside_steps
 from lightning_prof.analysis.traces.gpu import gpu_summary
 from lightning_prof.analysis.traces.layers import own_costs
@@ -18,7 +18,7 @@ from lightning_prof.analysis.traces.operators import costliest_operators
 from lightning_prof.analysis.traces.reading import read_events
 from lightning_prof.analysis.traces.stacks import flame_graphs
 from lightning_prof.analysis.traces.trace import Trace
-from lightning_prof.collectors.base import Model
+from lightning_prof.collectors.base import Model, Section
 from lightning_prof.collectors.captures.layers import LayerMarks
 from lightning_prof.collectors.captures.torch_profiler import ProfilerSlot, TraceRanges, before_another_starts
 from lightning_prof.collectors.captures.trace_flops import forward_flops, torchs_flops
@@ -39,11 +39,12 @@ class TraceCollector(WindowCollector):
     model: Model | None = None  # given where its layers are to be measured
     _profiler: torch.profiler.profile | None = None
     _ranges: TraceRanges = field(default_factory=TraceRanges)
-    _patches: Patches = field(default_factory=Patches)
+    _hooks: ExitStack = field(default_factory=ExitStack)
     _marks: LayerMarks | None = None
 
     def prepare(self) -> bool:
-        if reason := self.slot.claim():
+        reason = self.slot.claim()
+        if reason:
             return self.stand_aside(reason)
         activities = [ProfilerActivity.CPU]
         if self.device.is_cuda and ProfilerActivity.CUDA in torch.profiler.supported_activities():
@@ -58,7 +59,7 @@ class TraceCollector(WindowCollector):
         self.device.synchronize()  # so that no earlier step's kernels are in the trace
         profiler = torch.profiler.profile(activities=activities, **options)  # type: ignore[arg-type]
         self._profiler = profiler.__enter__()
-        self._patches = before_another_starts(self._give_way)
+        self._hooks = before_another_starts(self._give_way, self.guard)
         return True
 
     def _give_way(self) -> None:
@@ -94,7 +95,7 @@ class TraceCollector(WindowCollector):
         self._ranges.restart(marker + [node.path for node in self.timeline.recorder.open_phases()])
 
     def end(self, failed: bool) -> None:
-        self._patches.undo()
+        self._hooks.close()
         if self._marks is not None:
             self._marks.stop()
         self.timeline.recorder.unlisten(self._ranges)
@@ -109,19 +110,20 @@ class TraceCollector(WindowCollector):
         finally:
             self._profiler = self._marks = None
 
-    def describe(self, report: Report) -> None:
-        super().describe(report)
+    def section(self, times: Report) -> Section:
+        section = super().section(times)
         if self.model is not None and any(len(capture.layers) < 2 for capture in self.captures):
-            report.unmeasured["captures.layers"] = (
-                "no module inside the model was called outside compiled code. Trace it without torch.compile"
-            )
+            reason = "no module inside the model was called outside compiled code. Trace it without torch.compile"
+            section["unmeasured"] = {"captures.layers": reason}
+        return section
 
     def export(self, capture: Capture, name: str) -> None:
         profiler, marks = self._profiler, self._marks
         self._profiler = self._marks = None
         assert profiler is not None
         with tempfile.TemporaryDirectory() as scratch:  # torch writes only local files, and hides its failures
-            profiler.export_chrome_trace(str(path := Path(scratch, "trace.json")))
+            path = Path(scratch, "trace.json")
+            profiler.export_chrome_trace(str(path))
             content = self._ranges.with_names(path.read_bytes())
         self.save("trace", f"{name}.pt.trace.json.gz", gzip.compress(content, 5))
         flops = torchs_flops(profiler) if self.options["with_flops"] else {}

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from lightning_prof._errors import Guard
 from lightning_prof._units import counted
-from lightning_prof.collectors.base import NEVER, Collector
+from lightning_prof.collectors.base import NEVER, Collector, Section
 from lightning_prof.recording.ledger import Span
 from lightning_prof.recording.timeline import Timeline
 from lightning_prof.report.captures import Capture
@@ -78,7 +78,8 @@ class WindowCollector(Collector):
         """Write what was captured. `name` is unique to the window."""
 
     def save(self, kind: str, name: str, content: bytes) -> None:
-        if (path := self.add_artifact(kind, name, content)) is not None:
+        path = self.add_artifact(kind, name, content)
+        if path is not None:
             self.paths.append(path)
 
     def set_up(self) -> None:
@@ -86,7 +87,8 @@ class WindowCollector(Collector):
             self._open()
 
     def epoch_begins(self, epoch: int) -> None:
-        self._epochs[1:] = [epoch] if self._epochs else [epoch, epoch]
+        first = self._epochs[0] if self._epochs else epoch
+        self._epochs = [first, epoch]
         if epoch == self.window.epoch:
             self._open()
 
@@ -104,14 +106,16 @@ class WindowCollector(Collector):
         return first if step <= first or not every else step + (first - step) % every
 
     def step_ended(self, span: Span) -> None:
-        if (capture := self.capture) is not None:
-            if not capture.steps:
-                capture.first_step, capture.logger_step = span.step, span.logger_step
-            capture.steps += 1
-            before, self._optimizer_steps = self._optimizer_steps, self.updates.optimizer_steps()
-            is_full = self.window.epoch is None and capture.steps >= self.window.num_steps > 0
-            if is_full and (self._optimizer_steps > before or not self._waits_for_update(capture.steps)):
-                self.close()
+        capture = self.capture
+        if capture is None:
+            return
+        if not capture.steps:
+            capture.first_step, capture.logger_step = span.step, span.logger_step
+        capture.steps += 1
+        before, self._optimizer_steps = self._optimizer_steps, self.updates.optimizer_steps()
+        is_full = self.window.epoch is None and capture.steps >= self.window.num_steps > 0
+        if is_full and (self._optimizer_steps > before or not self._waits_for_update(capture.steps)):
+            self.close()
 
     def _waits_for_update(self, steps: int) -> bool:
         is_training = self.timeline.recorder.tree.stage == "fit" and bool(self.updates.optimizers())
@@ -137,8 +141,8 @@ class WindowCollector(Collector):
                 f"holds no optimizer step, as gradients accumulate over {every} batches. Set num_steps={every}.",
             )
 
-    def describe(self, report: Report) -> None:
-        report.captures += self.captures
+    def section(self, times: Report) -> Section:
+        return {"captures": self.captures}
 
     def _open(self) -> None:
         self._tried, self.paths = True, []
@@ -158,7 +162,8 @@ class WindowCollector(Collector):
         if capture is None:
             return
         self.capture = None
-        timeline.slowing_captures -= self.slows_steps
+        if self.slows_steps:
+            timeline.slowing_captures -= 1
         self.end(failed)
         if self.slows_steps and self.world_size > 1:
             timeline.span.captured = True  # in the next step, the ranks wait for the slowest export
@@ -180,7 +185,8 @@ class WindowCollector(Collector):
         ended = "" if error is None else f" before {type(error).__name__} ended it"
         if not self.timeline.steps_done and error is None:
             return "the run took no step. If it resumed one that had finished, raise max_epochs or max_steps."
-        if (epoch := self.window.epoch) is None:
+        epoch = self.window.epoch
+        if epoch is None:
             had = counted(self.timeline.steps_done, "step")
             return f"start_step={self.window.start_step}, but the run had {had}{ended}. Lower start_step."
         had = "epochs {} to {}".format(*self._epochs)

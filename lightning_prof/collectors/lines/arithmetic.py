@@ -8,14 +8,11 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from lightning_prof.analysis import thresholds
 from lightning_prof.collectors.lines.tally import Key, Tally, total
 from lightning_prof.report.lines import Place
 
 _UPDATE = ("gradient/backward", "gradient/optimizer", "gradient/clip")
-_LAYERS_SHARE_OF_THE_MODEL = 0.1
-_SHARE_NEEDING_THE_GIL = 0.7
-_SHARE_OF_ONE_CALL = 0.7
-_LEAST_PROBES = 6
 
 
 class Judgement(NamedTuple):
@@ -40,8 +37,10 @@ def judge(tallies: Mapping[Key, Tally]) -> dict[Key, Judgement]:
         # A loop's layers may all be in a loop within it.
         inside = {key: tallies[key] for key in in_loop[place]} if is_loop else group
         layers_s = total(tally for key, tally in inside.items() if key.site.kind == "layer").seconds
-        is_model = layers_s >= _LAYERS_SHARE_OF_THE_MODEL * total(inside.values()).seconds
-        needs_gil = whole.probed >= _LEAST_PROBES and whole.python >= _SHARE_NEEDING_THE_GIL * whole.probed
+        is_model = layers_s >= thresholds.LAYERS_SHARE_OF_THE_MODEL * total(inside.values()).seconds
+        needs_gil = (
+            whole.probed >= thresholds.LEAST_PROBES and whole.python >= thresholds.SHARE_NEEDING_THE_GIL * whole.probed
+        )
         is_overhead = needs_gil and not is_model and (is_loop or _is_one_call(group))
         loop = place if is_loop and not is_model else None
         for key in keys:
@@ -58,4 +57,4 @@ def _is_one_call(line: Mapping[Key, Tally]) -> bool:
     """Such as `torch.stack` of a long list, outside a layer. Many short operations in one line are a formula."""
     calls = {key.site.call for key in line if key.site.call and not key.site.in_forward}
     seconds = (total(tally for key, tally in line.items() if key.site.call == call).seconds for call in calls)
-    return max(seconds, default=0.0) > _SHARE_OF_ONE_CALL * total(line.values()).seconds
+    return max(seconds, default=0.0) > thresholds.SHARE_OF_ONE_CALL * total(line.values()).seconds

@@ -1,7 +1,7 @@
 """Files each sample under the phase and the step in which it was taken."""
 
 import threading
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -11,19 +11,21 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from lightning_prof._phases import OWN_WORK, RANK_WAIT, STARTUP, is_steady
-from lightning_prof.collectors.base import NEVER, Collector
-from lightning_prof.collectors.lines.idleness import find_stays
-from lightning_prof.collectors.lines.idleness_summary import describe_idleness
+from lightning_prof.collectors.base import NEVER, Collector, Section
+from lightning_prof.collectors.gpu import GpuWatch
+from lightning_prof.collectors.lines.idleness import find_segments
+from lightning_prof.collectors.lines.idleness_summary import add_idleness_to_lines, idleness_by_phase
 from lightning_prof.collectors.lines.summary import costliest_lines, fitted, judgements_of, summarize_samples
 from lightning_prof.collectors.lines.tally import Key, Tally, tally_for
 from lightning_prof.hooks.installer import installed
 from lightning_prof.hooks.python import WORKER_HOOKS
 from lightning_prof.recording.ledger import Span
-from lightning_prof.recording.recorder import MAX_SIGHTINGS, Sighting
+from lightning_prof.recording.recorder import MAX_PHASE_SAMPLES, PhaseSample
 from lightning_prof.recording.rows import plus
 from lightning_prof.recording.timeline import Timeline
-from lightning_prof.report.lines import Place, Samples
+from lightning_prof.report.lines import Line, Place, Samples
 from lightning_prof.report.schema import Report
+from lightning_prof.report.times import SlowStep
 from lightning_prof.sampler.sites import Site, SiteReader
 from lightning_prof.sampler.stacks import Stack
 from lightning_prof.sampler.thread import JOB, Locator, Sample, Sampler
@@ -32,15 +34,17 @@ _MAX_PLACES_IN_A_STEP = 32
 
 
 class _Moment(NamedTuple):
-    sighting: Sighting
+    phase_sample: PhaseSample
     span: Span
     step: int
     offset_s: float  # the phase's own time in this span so far, which inner phases do not reset
 
 
-def _moment(reading: tuple[tuple[bool, int, float, Span, int], tuple[float, ...], Sighting, float]) -> _Moment | None:
-    (is_recording, index, since, span, step), row, sighting, now = reading
-    return _Moment(sighting, span, step, sum(row[index : index + 1]) + now - since) if is_recording else None
+def _moment(
+    reading: tuple[tuple[bool, int, float, Span, int], tuple[float, ...], PhaseSample, float],
+) -> _Moment | None:
+    (is_recording, index, since, span, step), row, phase_sample, now = reading
+    return _Moment(phase_sample, span, step, sum(row[index : index + 1]) + now - since) if is_recording else None
 
 
 def _note_place(span: Span, key: Key, seconds: float) -> None:
@@ -60,6 +64,7 @@ class Lines(Collector):
     sampler: Sampler
     home: Callable[[], tuple[str, ...]]
     startup_parts: Mapping[str, str]  # by the name of the function that each is
+    gpu: GpuWatch | None = None
     _tallies: dict[Key, Tally] = field(default_factory=dict)
     _filing: threading.Lock = field(default_factory=threading.Lock)
     _hooks: ExitStack = field(default_factory=ExitStack)
@@ -72,7 +77,7 @@ class Lines(Collector):
         position = attrgetter("recording", "recorder.frame.index", "recorder.last", "span", "steps_done")
         rows = map(tuple, map(attrgetter("row"), repeat(recorder)))
         # These iterators run no bytecode, so training cannot move on between the four.
-        parts = map(position, repeat(timeline)), rows, recorder.new_sightings(), iter(recorder.clock, None)
+        parts = map(position, repeat(timeline)), rows, recorder.new_phase_samples(), iter(recorder.clock, None)
         self.sampler.locator = Locator(partial(next, zip(*parts, strict=False)), _moment)
         self.sampler.home = self.home
         self._hooks.enter_context(installed(WORKER_HOOKS, self.sampler.guard))
@@ -100,10 +105,11 @@ class Lines(Collector):
         samples = self.sampler.samples
         while samples:
             moment = samples[0].moment
-            if moment is not None and moment.span is self.timeline.span and len(samples) < MAX_SIGHTINGS:
+            if moment is not None and moment.span is self.timeline.span and len(samples) < MAX_PHASE_SAMPLES:
                 return
             sample = samples.popleft()
-            if (key := self._tally(sample, self._tallies)) and moment is not None:
+            key = self._tally(sample, self._tallies)
+            if key is not None and moment is not None:
                 _note_place(moment.span, key, sample.seconds)
 
     def _tallies_so_far(self) -> dict[Key, Tally]:
@@ -115,43 +121,73 @@ class Lines(Collector):
 
     def _tally(self, sample: Sample, tallies: dict[Key, Tally]) -> Key | None:
         stack, seconds, where, state, moment, was_held_up = sample
-        if (phase := self._phase_of(stack, moment)) is None:
+        phase = self._phase_of(stack, moment)
+        if phase is None:
             return None
         site = self._site_of(stack)
         if phase == RANK_WAIT and site.kind != "garbage":
             site = site._replace(kind="collective")
         step, offset_s = (moment.step, moment.offset_s) if moment else (0, 0.0)
-        tally_for(tallies, key := Key(phase, where, site)).add(seconds, step, offset_s, state, was_held_up)
+        key = Key(phase, where, site)
+        tally_for(tallies, key).add(seconds, step, offset_s, state, was_held_up)
         return key
 
     def _phase_of(self, stack: Stack | Site, moment: _Moment | None) -> str | None:
         """None for time that the profiler has taken or distorted."""
         if moment is None:
-            names = (code.co_name for code in stack.codes[::-1]) if isinstance(stack, Stack) else ()
-            part = next(filter(None, map(self.startup_parts.get, names)), None)
-            return f"{STARTUP}/{part}" if part else STARTUP
-        tree, index = self.timeline.recorder.tree, moment.sighting["index"]
+            return self._part_of_startup(stack)
+        tree, index = self.timeline.recorder.tree, moment.phase_sample["index"]
         if moment.span.captured or tree.nodes[index].path == OWN_WORK:
             return None
         return "warmup" if moment.span.warmup and tree.in_step[index] else tree.nodes[index].path
 
-    def describe(self, report: Report) -> None:
+    def _part_of_startup(self, stack: Stack | Site) -> str:
+        if isinstance(stack, Stack):
+            for code in reversed(stack.codes):
+                if code.co_name in self.startup_parts:
+                    return f"{STARTUP}/{self.startup_parts[code.co_name]}"
+        return STARTUP
+
+    def section(self, times: Report) -> Section:
         with self._filing:
             self._file_samples()
-            tallies = fitted(self._tallies_so_far(), host_s := self._steady_seconds())
-            self._place_stalls(report)
+            host_s = self._steady_seconds()
+            tallies = fitted(self._tallies_so_far(), host_s)
+            stalled = self._stalled_steps_with_lines(times)
         judgements = judgements_of(tallies)
-        report.lines = costliest_lines(tallies, judgements, self.timeline.warmup_steps, self.timeline.steps_done - 1)
-        report.samples = summarize_samples(tallies, judgements)
-        self._add_longest_collection(report.samples)
-        if (exposure := self.timeline.exposure) and report.gpu and report.gpu.exposed_s is not None:
-            by_phase = dict(zip(host_s, zip(*exposure, strict=False), strict=False))
-            describe_idleness(report, report.gpu, find_stays(tallies, host_s, by_phase))
+        lines = costliest_lines(tallies, judgements, self.timeline.warmup_steps, self.timeline.steps_done - 1)
+        samples = summarize_samples(tallies, judgements)
+        self._add_longest_collection(samples)
+        return {
+            "lines": lines,
+            "samples": samples,
+            "stalls.steps": list(stalled.values()),
+            "steps.slowest": [stalled.get(step.step, step) for step in times.steps.slowest],
+            **self._idle_time(times, tallies, host_s, lines),
+        }
+
+    def _idle_time(
+        self, times: Report, tallies: Mapping[Key, Tally], host_s: dict[str, float], lines: list[Line]
+    ) -> Section:
+        """The GPU's idle time by phase. Each of the `lines` gets its part."""
+        exposure = None if self.gpu is None else self.gpu.exposure()
+        if self.gpu is None or exposure is None:
+            return {}
+        segments = find_segments(tallies, host_s, dict(zip(host_s, zip(*exposure, strict=False), strict=False)))
+        phases = idleness_by_phase(times, self.gpu.sensors(), segments)
+        add_idleness_to_lines(lines, segments)
+        return {
+            "gpu.idle_s": sum(phase.idle_s for phase in phases.values()),
+            "gpu.phases": {path: phases[path] for path in times.phases if path in phases},
+        }
 
     def _add_longest_collection(self, samples: Samples) -> None:
         """One that fell in an import is part of that import, even where the sampler missed it."""
         sample = self.sampler.longest_collection
-        if sample is None or (phase := self._phase_of(sample.stack, sample.moment)) is None:
+        if sample is None:
+            return
+        phase = self._phase_of(sample.stack, sample.moment)
+        if phase is None:
             return
         with self._filing:
             is_in_import = self._site_of(sample.stack).kind == "import"
@@ -170,14 +206,18 @@ class Lines(Collector):
             row = plus(recorder.ledger.steady, recorder.open_row()[0] if self.timeline.recording else [])
         return {node.path: seconds for node, seconds in zip(recorder.tree.nodes, row, strict=False)}
 
-    def _place_stalls(self, report: Report) -> None:
-        """Blame the line that was furthest above its own mean, in the phase that stalled."""
+    def _stalled_steps_with_lines(self, times: Report) -> dict[int, SlowStep]:
+        """Each gets the line that was furthest above its own mean, in the phase that stalled."""
         with self.timeline.recorder.lock:
             spans = {span.step: span for _, _, span, _ in self.timeline.ledger.slowest}
-        usual: Counter[tuple[str, Place | None]] = Counter()
-        for (phase, _, site), tally in self._tallies.items():
-            usual[phase, site.place] += tally.seconds / max(report.steps.timed, 1)  # type: ignore[assignment]
-        for step in report.stalls.steps:
-            seen = spans.get(step.step, Span()).places or {}
-            excess = {key[1]: seconds - usual[key] for key, seconds in seen.items() if key[0] == step.phase}
-            step.place = max(excess, key=excess.__getitem__, default=None)
+        usual_s: dict[tuple[str, Place | None], float] = defaultdict(float)
+        for key, tally in self._tallies.items():
+            usual_s[key.phase, key.site.place] += tally.seconds / max(times.steps.timed, 1)
+        stalled = {}
+        for step in times.stalls.steps:
+            excess = {}
+            for (phase, place), seconds in (spans.get(step.step, Span()).places or {}).items():
+                if phase == step.phase:
+                    excess[place] = seconds - usual_s[phase, place]
+            stalled[step.step] = replace(step, place=max(excess, key=excess.__getitem__, default=None))
+        return stalled

@@ -18,7 +18,7 @@ _HOST_BOUND = 0.05  # a host that waits for less of its time than this sets the 
 
 
 @dataclass
-class Stay:
+class Segment:
     """The host's time at one site, in one role, and how much of it is each of three things."""
 
     key: Key | None
@@ -33,33 +33,33 @@ class Stay:
         return self.role not in ("host", "launch")
 
 
-def find_stays(
+def find_segments(
     tallies: Mapping[Key, Tally], host_s: Mapping[str, float], exposure: Mapping[str, tuple[float, float]]
-) -> dict[str, list[Stay]]:
+) -> dict[str, list[Segment]]:
     """By phase. `host_s` is each phase's own time, and `exposure` its exposed time and its backlog."""
-    stays: dict[str, list[Stay]] = defaultdict(list)
+    segments: dict[str, list[Segment]] = defaultdict(list)
     for key, tally in sorted(tallies.items(), key=lambda item: item[1].offset_seconds / item[1].seconds):
         if is_steady(key.phase) and key.where != "rival":
-            stays[key.phase] += _stays_at(key, tally)
-    waited_s = sum(stay.seconds for phase in stays.values() for stay in phase if stay.is_wait)
+            segments[key.phase] += _segments_at(key, tally)
+    waited_s = sum(segment.seconds for phase in segments.values() for segment in phase if segment.is_wait)
     is_host_bound = waited_s < _HOST_BOUND * sum(host_s.values())
     for phase, (exposed_s, backlog_s) in exposure.items():
         if is_steady(phase) and phase != OWN_WORK:
-            unseen_s = max(host_s[phase] - sum(stay.seconds for stay in stays[phase]), 0.0)
-            stays[phase].append(Stay(None, "launch" if _launches(phase) else "host", unseen_s))
-            _play(stays[phase], max(host_s[phase] - exposed_s, 0.0), backlog_s, is_host_bound)
-    return stays
+            unseen_s = max(host_s[phase] - sum(segment.seconds for segment in segments[phase]), 0.0)
+            segments[phase].append(Segment(None, "launch" if _launches(phase) else "host", unseen_s))
+            _play(segments[phase], max(host_s[phase] - exposed_s, 0.0), backlog_s, is_host_bound)
+    return segments
 
 
 def _launches(phase: str) -> bool:
     return any(part in ("forward", "backward", "optimizer", "clip") for part in phase.split("/"))
 
 
-def _stays_at(key: Key, tally: Tally) -> Iterator[Stay]:
+def _segments_at(key: Key, tally: Tally) -> Iterator[Segment]:
     """A wait for the GPU lets go of the GIL for long, which neither a launch nor a quick conversion does."""
     site, probed = key.site, tally.probed
     if site.kind not in ("layer", "tensor", "python") or key.where != "main" or "data" in key.phase.split("/"):
-        yield Stay(key, "host", tally.seconds)
+        yield Segment(key, "host", tally.seconds)
         return
     contact = "copy" if leaf_of(key.phase) == "transfer" else site.contact
     without_gil = 1 - tally.python / probed if probed else None
@@ -71,62 +71,64 @@ def _stays_at(key: Key, tally: Tally) -> Iterator[Stay]:
         waiting = 0.0 if "backward" in key.phase.split("/") else without_gil or 0.0
     if waiting > 0:
         is_queue = site.kind == "layer" and contact != "sync"  # a layer waits only for room to launch
-        yield Stay(key, "copy" if contact == "copy" else "full queue" if is_queue else "sync", waiting * tally.seconds)
+        yield Segment(
+            key, "copy" if contact == "copy" else "full queue" if is_queue else "sync", waiting * tally.seconds
+        )
     if waiting < 1:
         is_launch = site.kind != "python" and contact not in ("sync", "copy")
         working_s = (1 - waiting) * tally.seconds
         # Each launch lets go of the GIL, so a long pause is not made of launches, even if it was seen to end at one.
         host_s = min(tally.held_up_seconds, working_s) if is_launch else working_s
         if host_s:
-            yield Stay(key, "host", host_s)
+            yield Segment(key, "host", host_s)
         if working_s > host_s:
-            yield Stay(key, "launch", working_s - host_s)
+            yield Segment(key, "launch", working_s - host_s)
 
 
-def _play(stays: list[Stay], queued_s: float, backlog_s: float, is_host_bound: bool) -> None:
-    """A wait lasts as long as the backlog that it meets, so each ends a run of stays as the phase's end does."""
-    run: list[Stay] = []
-    for stay in stays:
-        if not stay.is_wait:
-            run.append(stay)
+def _play(segments: list[Segment], queued_s: float, backlog_s: float, is_host_bound: bool) -> None:
+    """A wait lasts as long as the backlog that it meets, so each ends a run of segments as the phase's end does."""
+    run: list[Segment] = []
+    for segment in segments:
+        if not segment.is_wait:
+            run.append(segment)
             continue
-        queued_s = _play_run(run, queued_s, stay.seconds, is_host_bound)
-        if stay.role == "copy":  # once the queue is empty, the rest is the copy itself
-            stay.copy_s = max(stay.seconds - queued_s, 0.0)
-        stay.sync_s = 0.0 if stay.role == "full queue" else stay.seconds - stay.copy_s
-        run, queued_s = [], max(queued_s - stay.seconds, 0.0)
+        queued_s = _play_run(run, queued_s, segment.seconds, is_host_bound)
+        if segment.role == "copy":  # once the queue is empty, the rest is the copy itself
+            segment.copy_s = max(segment.seconds - queued_s, 0.0)
+        segment.sync_s = 0.0 if segment.role == "full queue" else segment.seconds - segment.copy_s
+        run, queued_s = [], max(queued_s - segment.seconds, 0.0)
     _play_run(run, queued_s, backlog_s, is_host_bound)
 
 
-def _play_run(run: list[Stay], queued_s: float, backlog_s: float, is_host_bound: bool) -> float:
-    """Sets each stay's idle time, and gives the work that is queued after the last."""
-    if backlog_s < _KEEPS_UP * (sum(stay.seconds for stay in run) - queued_s):
+def _play_run(run: list[Segment], queued_s: float, backlog_s: float, is_host_bound: bool) -> float:
+    """Sets each segment's idle time, and gives the work that is queued after the last."""
+    if backlog_s < _KEEPS_UP * (sum(segment.seconds for segment in run) - queued_s):
         return _drain(run, queued_s, 0.0)
     if is_host_bound:  # all that it does outside launches holds the step up, wherever the GPU then waits
         _drain(run, queued_s, 0.0)
-    at_most = [stay.idle_s for stay in run]
+    at_most = [segment.idle_s for segment in run]
     left_s = _drain(run, queued_s, _pace(run, queued_s, backlog_s))
-    for stay, idle_s in zip(run, at_most, strict=True):
-        stay.idle_s = idle_s if is_host_bound and stay.role == "host" else stay.idle_s
+    for segment, idle_s in zip(run, at_most, strict=True):
+        segment.idle_s = idle_s if is_host_bound and segment.role == "host" else segment.idle_s
     return left_s
 
 
-def _pace(run: list[Stay], queued_s: float, backlog_s: float) -> float:
+def _pace(run: list[Segment], queued_s: float, backlog_s: float) -> float:
     """The least GPU work for a second of launching that leaves this backlog.
 
-    The backlog is the most, over all stays, of what is launched from there on less the time from there on.
+    The backlog is the most, over all segments, of what is launched from there on less the time from there on.
     """
     paces, launching_s, host_s = [], 0.0, 0.0
-    for stay in reversed(run):
-        launching_s += stay.seconds if stay.role == "launch" else 0.0
-        host_s += stay.seconds
+    for segment in reversed(run):
+        launching_s += segment.seconds if segment.role == "launch" else 0.0
+        host_s += segment.seconds
         if launching_s:
-            paces.append((backlog_s + host_s - (queued_s if stay is run[0] else 0.0)) / launching_s)
+            paces.append((backlog_s + host_s - (queued_s if segment is run[0] else 0.0)) / launching_s)
     return max(min(paces, default=0.0), 0.0)
 
 
-def _drain(run: list[Stay], queued_s: float, pace: float) -> float:
-    for stay in run:
-        queued_s += stay.seconds * (pace if stay.role == "launch" else 0.0) - stay.seconds
-        stay.idle_s, queued_s = max(-queued_s, 0.0), max(queued_s, 0.0)
+def _drain(run: list[Segment], queued_s: float, pace: float) -> float:
+    for segment in run:
+        queued_s += segment.seconds * (pace if segment.role == "launch" else 0.0) - segment.seconds
+        segment.idle_s, queued_s = max(-queued_s, 0.0), max(queued_s, 0.0)
     return queued_s

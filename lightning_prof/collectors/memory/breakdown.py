@@ -26,8 +26,7 @@ from lightning_prof.recording.listeners import Listener
 from lightning_prof.recording.recorder import Recorder
 from lightning_prof.recording.timeline import Timeline
 from lightning_prof.recording.tree import Node
-from lightning_prof.report.memory import Holder
-from lightning_prof.report.schema import Report
+from lightning_prof.report.memory import Holder, Memory
 from lightning_prof.tensors.storages import ByteCount
 
 _READ_EVERY_S = 0.25
@@ -73,9 +72,9 @@ class MemoryBreakdown(Collector):
         """Count the model's state, keep each part's maximum, and return their present sum."""
         modules = self.model.modules()
         count = ByteCount(self.tensor_device if self.sampler.cuda else "cpu")
-        optimizers = [getattr(one, "optim", one) for one in self.model.optimizers()]  # ZeRO's local one
+        optimizers = [getattr(given, "optim", given) for given in self.model.optimizers()]  # ZeRO's local one
         state = tree_leaves([list(getattr(optimizer, "state", {}).values()) for optimizer in optimizers])
-        parameters = [*self.model.parameters(), *(one for module in modules for one in module.parameters())]
+        parameters = [*self.model.parameters(), *(weight for module in modules for weight in module.parameters())]
         parts = {
             "parameter": count.of(parameters),
             "buffer": count.of(buffer for module in modules for buffer in module.buffers()),
@@ -117,7 +116,8 @@ class MemoryBreakdown(Collector):
         with self.timeline.own_work():
             self._inventories.record(self.timeline.steps_done)
         self._next_inventory, self._levels_at_inventory = _LOOKS_APART * step, self.sampler.levels()
-        if (seconds := clock() - began) > _LONG_INVENTORY_S:
+        seconds = clock() - began
+        if seconds > _LONG_INVENTORY_S:
             self._next_inventory_at = began + seconds / _SHARE_FOR_INVENTORIES
 
     def _has_grown(self) -> bool:
@@ -162,10 +162,11 @@ class MemoryBreakdown(Collector):
         added = now.total(on_gpu) + self._parts["buffer"] - earlier[0].total(on_gpu) if earlier else 0
         rest = self.sampler.peak.value - (self._baseline or 0) - sum(self._parts.values()) - max(added, 0)
         holders.append(Holder("activations and the rest", int(rest)))
-        return sorted((one for one in holders if one.bytes > 0), key=lambda one: -one.bytes)[:HOLDERS_SHOWN]
+        holders.sort(key=lambda holder: -holder.bytes)
+        return [holder for holder in holders if holder.bytes > 0][:HOLDERS_SHOWN]
 
-    def describe(self, report: Report) -> None:
-        memory = report.memory = self.sampler.describe(self.timeline.warmup_steps)
+    def memory(self) -> Memory:
+        memory = self.sampler.describe(self.timeline.warmup_steps)
         parts = self._parts
         memory.parameter_bytes, memory.buffer_bytes = parts.get("parameter"), parts.get("buffer")
         memory.gradient_bytes, memory.optimizer_bytes = parts.get("gradient"), parts.get("optimizer")
@@ -176,12 +177,11 @@ class MemoryBreakdown(Collector):
         by_epochs = self.sampler.by_epochs(memory)
         if (memory.growth_bytes_per_step or by_epochs.growth_bytes_per_step) and inventories:
             explain_growth(memory, by_epochs, [*inventories, self._inventories.take(steps)])
-        if memory.growth_bytes_per_step is None:
-            report.unmeasured["memory.growth_bytes_per_step"] = "the run had too few steps"
         if memory.growth_measure == "rss" and not memory.growing:
             explain_heap(memory, self.sampler.kept_by_allocator(self.timeline.warmup_steps))
         workers = self.sampler.workers
         explain_workers(memory, workers.growth(self.timeline.warmup_steps, steps), workers.most_copied, inventories)
+        return memory
 
 
 @dataclass

@@ -3,11 +3,14 @@
 import sys
 from collections import Counter
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
-from lightning_prof._patches import Patches
+from lightning_prof._errors import Guard
 from lightning_prof.collectors.memory.objects import namespace_of
 from lightning_prof.collectors.memory.owners import Owner, Walk
+from lightning_prof.hooks.installer import bound, installed, wrapping
+from lightning_prof.hooks.python import NEW_FIGURE
 from lightning_prof.report.lines import Place
 from lightning_prof.sampler.places import calling_place
 
@@ -28,7 +31,7 @@ def _pixel_bytes(canvas: Any) -> int:
 class OpenFigures:
     def __init__(self, home: Callable[[], tuple[str, ...]]) -> None:
         self._home = home
-        self._patches: Patches | None = None
+        self._hooks: ExitStack | None = None
         self._opened_at: dict[Any, Place] = {}  # by the figure's number
 
     def measure(self, walk: Walk) -> Owner:
@@ -40,10 +43,9 @@ class OpenFigures:
 
     def watch(self) -> None:
         """Once a figure is seen to be open, note the line that opens each new one."""
-        pyplot = sys.modules.get("matplotlib.pyplot")
-        if self._patches is None and pyplot is not None and _managers():
-            self._patches = Patches()
-            self._patches.wrap_definition(pyplot, "new_figure_manager", self._noting_place)
+        if self._hooks is None and _managers():
+            self._hooks = ExitStack()
+            self._hooks.enter_context(installed(bound(NEW_FIGURE, wrapping(self._noting_place)), Guard()))
 
     def _noting_place(self, open_figure: Callable[..., Any]) -> Callable[..., Any]:
         def wrapped(*args: Any, **kwargs: Any) -> Any:
@@ -59,5 +61,5 @@ class OpenFigures:
         return next((line for line, count in lines.items() if 2 * count > lines.total()), None)
 
     def stop_watching(self) -> None:
-        if self._patches is not None:
-            self._patches.undo()
+        if self._hooks is not None:
+            self._hooks.close()

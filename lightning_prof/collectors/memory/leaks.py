@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from lightning_prof._units import size
-from lightning_prof.analysis.thresholds import LEAST_LEAK_BYTES
+from lightning_prof.analysis import thresholds
 from lightning_prof.collectors.memory.inventory import Inventory
 from lightning_prof.collectors.memory.places import line_that_adds, line_that_builds
 from lightning_prof.collectors.memory.tracks import Track, innermost, tracks_of
@@ -12,7 +12,6 @@ from lightning_prof.collectors.memory.workers import Added
 from lightning_prof.report.memory import Holder, Memory
 
 HOLDERS_SHOWN = 6
-_NOTABLE = 0.1  # of the growth
 _FIGURE_BYTES = 1e6  # roughly what a figure takes beside its data and pixels; it is never reported
 
 
@@ -68,7 +67,7 @@ def _find_owners(memory: Memory, inventories: Sequence[Inventory]) -> None:
     filling: list[Track] = []
     for track in tracks_of(inventories):
         if 2 * track.inventory.step >= now:  # what was gone early does not explain growth that went on
-            notable = _NOTABLE * rate * track.steps
+            notable = thresholds.LEAST_SHARE_OF_A_LEAK * rate * track.steps
             leaking += innermost(track, _unbounded, notable) + _graph_keepers(track)
             filling += innermost(track, _filling, notable)
     room = sum(track.last.room_bytes for track in filling)
@@ -122,7 +121,7 @@ def explain_workers(memory: Memory, growth: Added | None, copied: Added, invento
         else:
             memory.in_workers = [_copies(growth), *_copied(inventories[-1:], growth.bytes / growth.workers / 4)]
     elif copied.workers and (
-        source := _copied(inventories[-1:], max(copied.bytes / copied.workers / 2, LEAST_LEAK_BYTES))
+        source := _copied(inventories[-1:], max(copied.bytes / copied.workers / 2, thresholds.LEAST_LEAK_BYTES))
     ):
         memory.in_workers = [_copies(copied), *source]
 

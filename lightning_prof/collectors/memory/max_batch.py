@@ -9,7 +9,7 @@ from torch import Tensor
 from lightning_prof.collectors.base import Collector
 from lightning_prof.collectors.extra_pass import Replay
 from lightning_prof.collectors.memory.breakdown import MemoryBreakdown
-from lightning_prof.report.schema import Report
+from lightning_prof.report.memory import Memory
 from lightning_prof.tensors.batches import SampleAxis, find_sample_axis, full_batch_size
 from lightning_prof.tensors.copies import copy_batch, detached_copy
 from lightning_prof.tensors.storages import ByteCount, LiveBytes
@@ -66,7 +66,8 @@ class MaxBatchSearch(Collector):
         # peak of a small batch, and activations that of a large one.
         for index, (here, there) in enumerate(zip(own, other, strict=False)):
             points = [(here.peak, there.peak)]
-            points += zip(here.levels, there.levels, strict=True) if len(here.levels) == len(there.levels) else ()
+            if len(here.levels) == len(there.levels):
+                points += zip(here.levels, there.levels, strict=True)
             self._lines += [(index, level, (level - at) / (size - other_size)) for level, at in set(points)]
         self._inference = max(stretch.peak for stretch in self._run(batch, 1, inference=True))
 
@@ -102,18 +103,19 @@ class MaxBatchSearch(Collector):
             end_stretch()
         return stretches
 
-    def describe(self, report: Report) -> None:
-        memory = report.memory
-        if memory is None:
-            return
+    def why_unknown(self) -> str | None:
+        """Why there is no largest batch, where there is none."""
+        if not self._peaks:
+            return self.replay.why_not() or self.why_skipped or "no batch of tensors could be run again"
+        return None if self._lines else "the batch could not be run at another size"
+
+    def add_to(self, memory: Memory, is_training: bool, accumulating: bool) -> None:
+        """`memory` must have the phases' peaks already."""
         weights = (memory.parameter_bytes or 0) + (memory.buffer_bytes or 0)
         if self._inference is not None:
             memory.inference_peak_bytes = weights + self._inference
         if not self._peaks:
-            reason = self.replay.why_not() or self.why_skipped or "no batch of tensors could be run again"
-            report.unmeasured["memory.max_batch_size"] = reason
             return
-        accumulating = (report.settings.accumulate_grad_batches or 1) > 1
 
         def held_through(stretch: int) -> int:
             # The last step's gradients are alive during forward, and during backward too when they accumulate.
@@ -123,12 +125,12 @@ class MaxBatchSearch(Collector):
         peaks = [held_through(stretch) + peak for stretch, peak in enumerate(self._peaks)]
         # The phases' peaks count whatever else is held, which these do not, so only their difference is used.
         in_passes = max(memory.phases.get(f"gradient/{name}", 0) for name in ("forward", "backward"))
-        training = max(peaks) + (max(memory.phases.get("gradient/optimizer", 0) - in_passes, 0) if in_passes else 0)
+        training = max(peaks)
+        if in_passes:
+            training += max(memory.phases.get("gradient/optimizer", 0) - in_passes, 0)
         memory.batch_size = self._size
-        memory.training_peak_bytes = training if report.stage == "fit" else None
+        memory.training_peak_bytes = training if is_training else None
         limit = training + _USABLE_HEADROOM * (memory.headroom_bytes or 0)
         more = [(limit - held_through(stretch) - level) / slope for stretch, level, slope in self._lines if slope > 0]
         if more:
             memory.max_batch_size = max(int(self._size + min(more)), 0)
-        elif not self._lines:
-            report.unmeasured["memory.max_batch_size"] = "the batch could not be run at another size"

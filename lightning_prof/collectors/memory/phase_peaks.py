@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch._C._profiler import RecordScope
 
+from lightning_prof._errors import Guard
 from lightning_prof._phases import OWN_WORK, parent_of, top_of
 from lightning_prof.collectors.base import Collector
 from lightning_prof.collectors.captures.torch_profiler import ProfilerSlot, before_another_starts
@@ -16,6 +17,7 @@ from lightning_prof.recording.ledger import Span
 from lightning_prof.recording.listeners import Listener
 from lightning_prof.recording.timeline import Timeline
 from lightning_prof.recording.tree import Node
+from lightning_prof.report.memory import Memory
 from lightning_prof.report.schema import Report
 
 _autograd: Any = torch._C._autograd
@@ -45,20 +47,20 @@ class _HostMeter:
     Unlike a dispatch mode, the profiler leaves compiled code compiled and every result as it is.
     """
 
-    def __init__(self, resident: int, give_way: Callable[[], None]) -> None:
+    def __init__(self, resident: int, give_way: Callable[[], None], guard: Guard) -> None:
         self._resident = resident
         settings = torch.autograd.profiler.profile(profile_memory=True, use_kineto=True)
         config, activities = settings.config(), settings.kineto_activities
         _autograd._prepare_profiler(config, activities)
         _autograd._enable_profiler(config, activities, {RecordScope.USER_SCOPE})  # operators would only cost memory
-        self._patches = before_another_starts(give_way)
+        self._hooks = before_another_starts(give_way, guard)
 
     def boundary(self) -> None:
         with torch.profiler.record_function(_BOUNDARY):
             pass
 
     def finish(self) -> list[int]:
-        self._patches.undo()
+        self._hooks.close()
         events = list(_autograd._disable_profiler().experimental_event_tree())
         for event in events:
             events += event.children  # the loop goes on into these
@@ -86,6 +88,7 @@ class PhasePeaks(Collector, Listener):
     timeline: Timeline
     breakdown: MemoryBreakdown
     slot: ProfilerSlot
+    guard: Guard
     steps_an_update: Callable[[], int]
     _meter: _DeviceMeter | _HostMeter | None = None
     _paths: list[str] = field(default_factory=list)
@@ -120,8 +123,8 @@ class PhasePeaks(Collector, Listener):
         # Lightning runs forward and backward inside the optimizer's step, and only what follows them is the update.
         before_update = self.timeline.recorder.current.path == _OPTIMIZER and not node.path.startswith(_OPTIMIZER)
         self._boundary("gradient" if before_update else None)
-        if (top := top_of(node.path)) in self._to_measure:
-            self._to_measure.remove(top)
+        if top_of(node.path) in self._to_measure:
+            self._to_measure.remove(top_of(node.path))
             self._open()
 
     def left(self, node: Node) -> None:
@@ -140,11 +143,12 @@ class PhasePeaks(Collector, Listener):
             return
         if self.breakdown.sampler.cuda is not None:
             self._meter = _DeviceMeter(self.breakdown.sampler)
-        elif reason := self.slot.why_taken():
-            self._blocked = reason
-            return
         else:
-            self._meter = _HostMeter(self.breakdown.count_parts(), self._give_way)
+            reason = self.slot.why_taken()
+            if reason:
+                self._blocked = reason
+                return
+            self._meter = _HostMeter(self.breakdown.count_parts(), self._give_way, self.guard)
         self.timeline.slowing_captures += 1
         self.timeline.span.captured = True
 
@@ -178,11 +182,10 @@ class PhasePeaks(Collector, Listener):
     def stop(self, error: BaseException | None) -> None:
         self._finish_stretch()
 
-    def describe(self, report: Report) -> None:
-        if report.memory is None:
-            return
-        ran = self.timeline.recorder.tree.by_path
-        shown = [path for path in ran if top_of(path) not in ("hooks", "logging", "other") or path in report.phases]
-        report.memory.phases = {path: self._peaks[path] for path in shown if path in self._peaks and path != "other"}
+    def add_to(self, memory: Memory, times: Report) -> None:
+        for path in list(self.timeline.recorder.tree.by_path):
+            is_shown = path in times.phases or top_of(path) not in ("hooks", "logging", "other")
+            if is_shown and path in self._peaks and path != "other":
+                memory.phases[path] = self._peaks[path]
         if self._blocked:
-            report.memory.notes.append(f"Some phases' peaks were not measured, because {self._blocked}.")
+            memory.notes.append(f"Some phases' peaks were not measured, because {self._blocked}.")

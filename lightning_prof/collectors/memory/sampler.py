@@ -7,6 +7,7 @@ from dataclasses import replace
 from statistics import mean
 from typing import NamedTuple
 
+from lightning_prof.analysis import thresholds
 from lightning_prof.analysis.trends import growth_over_epochs, steady_growth
 from lightning_prof.collectors.memory.peaks import HIDES_THE_PEAK, Readings, RunningPeak
 from lightning_prof.collectors.memory.workers import WorkerMemory
@@ -16,7 +17,6 @@ from lightning_prof.hardware.host import HostCounters, host_capacity, reset_host
 from lightning_prof.report.memory import Memory, MemorySample
 
 _CHANGE_WORTH_A_HEAP_READING_BYTES = 2e6
-_SHARE_KEPT_BY_THE_ALLOCATOR = 0.75
 _EPOCHS_KEPT = 12
 
 _Growth = Callable[[Sequence[tuple[int, int]]], float | None]
@@ -175,7 +175,7 @@ class MemorySampler:
         early, late = points[:third], points[-third:]
         private = mean(point.private for point in late) - mean(point.private for point in early)
         free = mean(point.free_heap for point in late) - mean(point.free_heap for point in early)
-        is_most = free > _SHARE_KEPT_BY_THE_ALLOCATOR * private > 0
+        is_most = free > thresholds.SHARE_KEPT_BY_THE_ALLOCATOR * private > 0
         return max(point.free_heap for point in points) - points[0].free_heap if is_most else 0
 
     def _notes(self) -> list[str]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from lightning_prof.collectors.base import Collector
+from lightning_prof.collectors.base import Collector, Section
 from lightning_prof.report.progress import Progress
 from lightning_prof.report.schema import Report
 from lightning_prof.report.shares import seconds_in
@@ -30,16 +30,17 @@ class Goodput(Collector):
     def set_up(self) -> None:
         self._lead_s = self.lead()
 
-    def describe(self, report: Report) -> None:
-        report.progress = progress = Progress(self._lead_s + (report.startup_s or 0.0) + report.wall_s)
-        if report.stage != "fit" or self.failed:
-            return
-        origin = self.origin()
-        progress.resumed_in, progress.folders = origin.resumed_in, sorted(set(origin.folders))
-        progress.first_update, progress.last_update = origin.earlier_updates, origin.earlier_updates + self.updates()
-        if report.steps.timed > 0 and progress.elapsed_s > 0:
-            progress.training_s = min(_training_seconds(report), report.wall_s)
-            progress.goodput = progress.training_s / progress.elapsed_s
+    def section(self, times: Report) -> Section:
+        progress = Progress(self._lead_s + (times.startup_s or 0.0) + times.wall_s)
+        if times.stage == "fit" and not self.failed:
+            origin = self.origin()
+            progress.resumed_in, progress.folders = origin.resumed_in, sorted(set(origin.folders))
+            progress.first_update = origin.earlier_updates
+            progress.last_update = origin.earlier_updates + self.updates()
+            if times.steps.timed > 0 and progress.elapsed_s > 0:
+                progress.training_s = min(_training_seconds(times), times.wall_s)
+                progress.goodput = progress.training_s / progress.elapsed_s
+        return {"progress": progress}
 
 
 def _training_seconds(report: Report) -> float:

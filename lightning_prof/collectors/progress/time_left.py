@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from lightning_prof._phases import OWN_WORK, outside_steps
-from lightning_prof.collectors.base import Collector
+from lightning_prof.collectors.base import Collector, Section
 from lightning_prof.recording.timeline import Timeline
 from lightning_prof.report.schema import Report
 
@@ -50,7 +50,8 @@ class _Recurring:
     def seconds_left(self, now: int, total: int, epoch_steps: int | None) -> float:
         first, last = self.first, self.last
         if last.step > first.step:  # the first time is left out, as it often loads or compiles something
-            period, seconds = ((new - old) / (self.times - 1) for new, old in zip(last, first, strict=True))
+            period = (last.step - first.step) / (self.times - 1)
+            seconds = (last.seconds - first.seconds) / (self.times - 1)
         else:
             period, seconds = first.step or epoch_steps or math.inf, last.seconds
         # What came before the first step, as a rollout does, does not come after the last.
@@ -105,7 +106,9 @@ class TimeLeft(Collector):
         steady = self._tree.with_children(ledger.steady)
         in_steps = sum(seconds for path, seconds in steady.items() if "/" not in path and path not in self._recurring)
         in_steps -= steady.get(OWN_WORK, 0.0)
-        between = sum(one.seconds_left(now, self._total, self._length.epoch_steps) for one in self._recurring.values())
+        between = 0.0
+        for recurring in self._recurring.values():
+            between += recurring.seconds_left(now, self._total, self._length.epoch_steps)
         if self._length.validation_batches and not self._recurring["validation"].times:
             # Until validation has run, a batch of it is taken to cost what a training step does before backward.
             batch_s = sum(steady.get(path, 0.0) for path in _LIKE_VALIDATION) / ledger.timed.steps
@@ -113,20 +116,22 @@ class TimeLeft(Collector):
         return in_steps / ledger.timed.steps * (self._total - now) + between
 
     def add_metrics(self, metrics: dict[str, float]) -> None:
-        if self._logs and (left_s := self._seconds_left()) is not None:
+        left_s = self._seconds_left() if self._logs else None
+        if left_s is not None:
             metrics["prof/time_left_s"] = left_s
 
-    def describe(self, report: Report) -> None:
-        if (progress := report.progress) is None or self.failed:
-            return
-        if report.status == "finished":
-            progress.total_steps = max(self._given_total or 0, report.steps.count)
-            if progress.total_steps == report.steps.count:
-                progress.left_s = 0.0
-                return
-        elif self._total is not None and self._total >= report.steps.count:
-            progress.total_steps = self._total
+    def section(self, times: Report) -> Section:
+        if self.failed:
+            return {}
+        steps, total = times.steps.count, None
+        if times.status == "finished":
+            total = max(self._given_total or 0, steps)
+            if total == steps:
+                return {"progress.total_steps": total, "progress.left_s": 0.0}
+        elif self._total is not None and self._total >= steps:
+            total = self._total
         with self._timeline.recorder.lock:
-            progress.left_s = self._seconds_left()
-        if progress.total_steps is None:
-            report.unmeasured["progress.total_steps"] = "the loop does not say how long it is; pass total_steps"
+            section: Section = {"progress.total_steps": total, "progress.left_s": self._seconds_left()}
+        if total is None:
+            section["unmeasured"] = {"progress.total_steps": "the loop does not say how long it is; pass total_steps"}
+        return section

@@ -7,7 +7,7 @@ import threading
 import traceback
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,11 +19,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from lightning_prof._origins import is_a
-from lightning_prof._patches import Patches
 from lightning_prof.estimator.tracing.batches import tensors_of
 from lightning_prof.estimator.tracing.copies import copy_module
 from lightning_prof.estimator.tracing.shapes import Shapes
 from lightning_prof.estimator.tracing.weightless import Weightless
+from lightning_prof.hooks import commands as hooks
+from lightning_prof.hooks.installer import bound, calling, installed
 
 _WRAPPERS = ("ParallelStandIn", "DataParallel", "OptimizedModule", "_FabricModule")
 _MAX_ROUNDS = 16
@@ -102,16 +103,10 @@ class StepRecorder(TorchFunctionMode):
                 Event("zero_grad", one) for one in self.optimizers if one is owner or isinstance(owner, nn.Module)
             ]
 
-        patches = Patches()
-        for home, name, replacement in (
-            (Optimizer, "__init__", optimizer_made),
-            (Optimizer, "zero_grad", zeroed),
-            (nn.Module, "zero_grad", zeroed),
-            (nn.Module, "__call__", self._module_called),
-        ):
-            patches.wrap_definition(home, name, lambda old, new=replacement: lambda *a, **k: new(old, *a, **k))  # type: ignore[misc]
-        with ExitStack() as stack, register_optimizer_step_post_hook(self._stepped), self:
-            stack.callback(patches.undo)
+        watching = bound(hooks.NEW_OPTIMIZER, calling(optimizer_made))
+        watching += bound(hooks.ZERO_GRAD, calling(zeroed))
+        watching += bound(hooks.MODULE_CALL, calling(self._module_called))
+        with installed(watching), register_optimizer_step_post_hook(self._stepped), self:
             yield
 
     def _is_listening(self) -> bool:

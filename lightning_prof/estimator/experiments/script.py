@@ -5,12 +5,10 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from functools import partial, wraps
+from functools import partial
 from importlib import import_module
 from typing import Any
-from unittest import mock
 
-import torch
 from torch import distributed, nn
 
 from lightning_prof._errors import InputError
@@ -22,8 +20,10 @@ from lightning_prof.estimator.experiments.trainer import estimate_fit, large_wei
 from lightning_prof.estimator.result import Estimate
 from lightning_prof.estimator.tracing.devices import cuda_on_cpu
 from lightning_prof.estimator.tracing.errors import place_and_cause
-from lightning_prof.estimator.tracing.isolation import isolated
+from lightning_prof.estimator.tracing.isolation import isolated, variables_set
 from lightning_prof.hardware.device import cuda_device_count
+from lightning_prof.hooks import commands as hooks
+from lightning_prof.hooks.installer import Hook, bound, calling, installed, replacing
 
 _HARDWARE = ("accelerator", "devices", "num_nodes", "strategy", "plugins", "profiler", "logger", "loggers")
 
@@ -38,40 +38,15 @@ class _Script(ExitStack):
         self.options: dict[str, Any] = {}
         self.fit: dict[str, Any] = {}  # the arguments of `Trainer.fit`
 
-    def _replace(self, name: str, value: Any) -> None:
-        self.enter_context(mock.patch(name, value))
-
-    def _wrap(self, owner: Any, name: str, replacement: Callable[..., Any]) -> None:
-        """`replacement` gets the original first. The signature stays, because LightningCLI reads it."""
-        original = getattr(owner, name)
-        self.enter_context(
-            mock.patch.object(owner, name, wraps(original)(lambda *a, **k: replacement(original, *a, **k)))
-        )
-
     def prepare(self) -> None:
-        for package in ("lightning.pytorch", "pytorch_lightning", "lightning.fabric", "lightning_fabric"):
+        # They must have imported torch's own classes before the stand-ins take those names.
+        for package in (*hooks.TRAINER_PACKAGES, *hooks.FABRIC_PACKAGES, "torch.distributed.fsdp"):
             with suppress(ImportError):
-                self._take_over(getattr(import_module(package), "Fabric" if "fabric" in package else "Trainer"))
+                import_module(package)
         os.environ["LIGHTNING_PROF"] = "0"
         if self.devices:  # as torchrun sets them
             os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(self.devices), MASTER_ADDR="127.0.0.1")
-        answers = {"is_available": True, "device_count": self.visible, "get_device_name": "GPU"}
-        answers |= {"is_bf16_supported": True, "get_device_capability": (8, 0)}
-        for name, answer in answers.items() if self.has_gpus else ():
-            self._wrap(torch.cuda, name, partial(_for_users, answer))
-        self._wrap(distributed, "init_process_group", self._join)
-        self._wrap(torch, "load", lambda load, f, map_location=None, *a, **k: load(f, "cpu", *a, **k))
-        self._replace("torch.multiprocessing.spawn", self._spawn)
-        self._replace("torch.nn.SyncBatchNorm.convert_sync_batchnorm", lambda module, *_, **__: module)
-        self._replace("torch.distributed.fsdp.fully_shard", partial(self._spread, "fsdp"))
-        for name, strategy in (
-            ("nn.parallel.DistributedDataParallel", "ddp"),
-            ("nn.parallel.distributed.DistributedDataParallel", "ddp"),
-            ("distributed.fsdp.FullyShardedDataParallel", "fsdp"),
-        ):
-            self._replace(
-                f"torch.{name}", type("Parallel", (ParallelStandIn,), {"on_wrap": partial(self._spread, strategy)})
-            )
+        self.enter_context(installed([*self._trainer_hooks(), *self._gpu_hooks(), *self._rank_hooks()]))
         for context in (
             large_weights_on_meta(),
             cuda_on_cpu(lambda tensor: self.recorder.weightless.readable(tensor)),
@@ -79,12 +54,40 @@ class _Script(ExitStack):
         ):
             self.enter_context(context)
 
-    def _take_over(self, kind: type) -> None:
-        self._wrap(kind, "__init__", self._build)
-        if hasattr(kind, "fit"):
-            self._wrap(kind, "fit", self._fit)
-            for name in ("validate", "test", "predict"):
-                self._wrap(kind, name, lambda *_, **__: [{}])
+    def _trainer_hooks(self) -> list[Hook]:
+        return [
+            *bound(hooks.NEW_TRAINER_OR_FABRIC, calling(self._build)),
+            *bound(hooks.FIT, calling(self._fit)),
+            *bound(hooks.EVALUATION, calling(lambda *_, **__: [{}])),
+        ]
+
+    def _gpu_hooks(self) -> list[Hook]:
+        found = bound(hooks.LOAD, calling(_load_on_cpu))
+        if not self.has_gpus:
+            return found
+        answers = {
+            "is_available": True,
+            "device_count": self.visible,
+            "get_device_name": "GPU",
+            "is_bf16_supported": True,
+            "get_device_capability": (8, 0),
+        }
+        for hook in hooks.GPU_QUESTIONS:
+            found += bound([hook], calling(partial(_for_users, answers[hook.name.rpartition(".")[2]])))
+        return found
+
+    def _rank_hooks(self) -> list[Hook]:
+        def stand_in(strategy: str) -> type:
+            return type("Parallel", (ParallelStandIn,), {"on_wrap": partial(self._spread, strategy)})
+
+        return [
+            *bound(hooks.PROCESS_GROUP, calling(self._join)),
+            *bound(hooks.SPAWN, replacing(self._spawn)),
+            *bound(hooks.SYNC_BATCH_NORM, replacing(lambda module, *_, **__: module)),
+            *bound(hooks.DDP, replacing(stand_in("ddp"))),
+            *bound(hooks.FSDP, replacing(stand_in("fsdp"))),
+            *bound(hooks.FULLY_SHARD, replacing(partial(self._spread, "fsdp"))),
+        ]
 
     def _build(self, build: Callable[..., None], runner: Any, **given: Any) -> None:
         """A Trainer or a Fabric is made for one CPU, whatever it asks for."""
@@ -93,7 +96,7 @@ class _Script(ExitStack):
         if is_a(runner, "Trainer"):
             package = build.__module__.removesuffix(".trainer.trainer")
             kept["logger"] = import_module(f"{package}.loggers.logger").DummyLogger()
-        with mock.patch.dict(os.environ, WORLD_SIZE="1"):
+        with variables_set(WORLD_SIZE="1"):
             build(runner, accelerator="cpu", devices=1, **kept)
 
     def _fit(self, fit: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -114,6 +117,10 @@ class _Script(ExitStack):
     def _spread(self, strategy: str, module: nn.Module, **_: Any) -> nn.Module:
         self.options |= {"strategy": strategy, "devices": self.visible}
         return module
+
+
+def _load_on_cpu(load: Callable[..., Any], f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
+    return load(f, "cpu", *args, **kwargs)
 
 
 def _for_users(answer: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

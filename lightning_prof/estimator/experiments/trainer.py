@@ -1,12 +1,10 @@
 """Gets what an estimate needs out of the arguments of a Trainer, without holding a large model's weights."""
 
 import inspect
-import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
-from unittest import mock
 
 import torch
 from lightning.pytorch import Trainer
@@ -21,7 +19,7 @@ from lightning_prof.estimator.settings import checked_precision, whole_number
 from lightning_prof.estimator.tracing.batches import Batch
 from lightning_prof.estimator.tracing.devices import cuda_on_cpu
 from lightning_prof.estimator.tracing.errors import place_and_cause
-from lightning_prof.estimator.tracing.isolation import isolated
+from lightning_prof.estimator.tracing.isolation import isolated, variables_set
 from lightning_prof.estimator.tracing.trace import lightning_of
 from lightning_prof.hardware.device import cuda_device_count
 from lightning_prof.tensors.batches import full_batch_size
@@ -47,7 +45,7 @@ def large_weights_on_meta() -> Iterator[None]:
         return moved.setdefault(parameter, nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad))
 
     # transformers would choose kernels from its hub by the weights' device, and it refuses the meta device.
-    without_hub_kernels = mock.patch.dict(os.environ, USE_HUB_KERNELS="0")
+    without_hub_kernels = variables_set(USE_HUB_KERNELS="0")
     with without_hub_kernels, nn.modules.module.register_module_parameter_registration_hook(place):
         yield
 

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from lightning_prof._patches import Patches
+from lightning_prof.hooks import commands as hooks
+from lightning_prof.hooks.installer import bound, calling, installed, wrapping
 
 _READERS = (Tensor.numpy, Tensor.tolist, Tensor.__array__)
 
@@ -49,7 +50,7 @@ class _OnCpu(TorchFunctionMode):
 @contextmanager
 def cuda_on_cpu(readable: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Iterator[None]:
     """In this thread. `readable` gives a tensor its values before it leaves torch, as an array or a list."""
-    thread, patches = threading.get_ident(), Patches()
+    thread = threading.get_ident()
 
     def on_cpu(begin: Callable[..., None]) -> Callable[..., None]:
         def wrapped(autocast: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any) -> None:
@@ -59,14 +60,11 @@ def cuda_on_cpu(readable: Callable[[Tensor], Tensor] = lambda tensor: tensor) ->
 
         return wrapped
 
-    def skipped(call: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *args, **kwargs: 0 if threading.get_ident() == thread else call(*args, **kwargs)
+    def skipped(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return 0 if threading.get_ident() == thread else call(*args, **kwargs)
 
-    patches.wrap_definition(torch.autocast, "__init__", on_cpu)
-    for name in ("current_device", "set_device", "synchronize", "reset_peak_memory_stats"):
-        patches.wrap_definition(torch.cuda, name, skipped)
-    try:
-        with _OnCpu(readable):
-            yield
-    finally:
-        patches.undo()
+    with (
+        installed(bound(hooks.AUTOCAST, wrapping(on_cpu)) + bound(hooks.GPU_CALLS, calling(skipped))),
+        _OnCpu(readable),
+    ):
+        yield

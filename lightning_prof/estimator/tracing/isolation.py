@@ -21,6 +21,17 @@ def _restore_environment(saved: dict[str, str]) -> None:
 
 
 @contextmanager
+def variables_set(**variables: str) -> Iterator[None]:
+    """After the block, the whole environment is as it was."""
+    saved = dict(os.environ)
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        _restore_environment(saved)
+
+
+@contextmanager
 def isolated() -> Iterator[None]:
     """Random states start from a fixed seed, so that an estimate repeats. Warnings and logs of the run are dropped."""
     with (

@@ -16,22 +16,24 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
 
 from lightning_prof._inert import length_of
+from lightning_prof._origins import is_a
 from lightning_prof._patches import Patches, between
 from lightning_prof._report import Report
-from lightning_prof.engine.head_start import HeadStart
+from lightning_prof.engine.config import Options
 from lightning_prof.engine.metrics import time_loggers
-from lightning_prof.engine.options import Options
 from lightning_prof.engine.run import Position, Run
+from lightning_prof.engine.standby import Standby
 from lightning_prof.engine.wandb_rows import open_wandb_rows
 from lightning_prof.hardware.device import is_accelerator
 from lightning_prof.hooks.events import following
 from lightning_prof.hooks.huggingface import SAVING_HOOKS
-from lightning_prof.hooks.installer import installed
+from lightning_prof.hooks.installer import attach_to, bound, installed, wrapping
+from lightning_prof.hooks.lightning import FABRIC_CHECKPOINT, WANDB_FINISHES
 from lightning_prof.hooks.torch import LOOP_HOOKS
 from lightning_prof.loops.plain.loop import PlainLoop
 from lightning_prof.loops.plain.sources import LoaderFacts, Source
 from lightning_prof.loops.plain.steps import NO_BATCH, StepTracker
-from lightning_prof.recording.marks import automatic_phase, this_thread
+from lightning_prof.recording.marks import this_thread
 
 _Item = TypeVar("_Item")
 _Line = tuple[CodeType, int]
@@ -49,7 +51,7 @@ class _CapturedWork:
 class PlainDriver:
     """Recording starts when this is made, and ends with `finish` or `discard`."""
 
-    def __init__(self, loop: PlainLoop, requested: Sequence[Options], head_start: HeadStart, is_script: bool) -> None:
+    def __init__(self, loop: PlainLoop, requested: Sequence[Options], standby: Standby, is_script: bool) -> None:
         """`is_script` says that the loop is an unmodified script's, which has been watched from its start."""
         self.report: Report | None = None
         self._loop, self._requested = loop, requested
@@ -67,10 +69,10 @@ class PlainDriver:
         self._process = os.getpid()
         self._updates_by_hand = is_script and not loop.optimizers()  # then each backward pass ends a step
         self._patches, self._undo = Patches(), ExitStack()
-        self._start_run(head_start)
+        self._start_run(standby)
 
-    def _start_run(self, head_start: HeadStart) -> None:
-        self.run = run = Run(self._loop, self._requested, head_start)
+    def _start_run(self, standby: Standby) -> None:
+        self.run = run = Run(self._loop, self._requested, standby)
         self._tracker = StepTracker(run.timeline, self._step_done, self._loop.is_evaluating)
         self._loop.follow(self._tracker, lambda: run.timeline.steps_done)
         self._wandb_runs: set[int] = set()
@@ -88,7 +90,7 @@ class PlainDriver:
         self._undo.close()
         self.run.discard()
         self._loop.device = device
-        self._start_run(HeadStart(self.run.began, self._requested))
+        self._start_run(Standby(self.run.began, self._requested))
 
     def begin_report(self) -> None:
         """From here on the run leaves a report, however it ends."""
@@ -129,14 +131,19 @@ class PlainDriver:
         self._tracker.settle()
         if timeline.steps_done % self._loop.log_every_n_steps:
             self.run.metrics.write(timeline.last_logger_step)
-        for logger in self._loop.loggers() if timeline.steps_done else ():
-            self.run.guard.call(f"sending metrics to {type(logger).__name__}", getattr(logger, "save", lambda: None))
+        if not timeline.steps_done:
+            return
+        for logger in self._loop.loggers():
+            if hasattr(logger, "save"):
+                self.run.guard.call(f"sending metrics to {type(logger).__name__}", logger.save)
 
     def _position_of(self, error: BaseException | None) -> Position:
         """An error ends its `for` loop, and so its step, before it gets here. The line shows that it was this one."""
-        lines = traceback.walk_tb(error.__traceback__) if error is not None else ()
-        if self._left_loop_at and any((frame.f_code, line) == self._left_loop_at[0] for frame, line in lines):
-            return self._left_loop_at[1]
+        if error is not None and self._left_loop_at is not None:
+            loop_line, position = self._left_loop_at
+            for frame, line in traceback.walk_tb(error.__traceback__):
+                if (frame.f_code, line) == loop_line:
+                    return position
         return self.run.position()
 
     # Events
@@ -144,13 +151,16 @@ class PlainDriver:
     def on_event(self, event: str, *args: Any) -> None:
         """The one way in. An iterator can be freed at any moment, even in the middle of another event."""
         guard, timeline = self.run.guard, self.run.timeline
-        if not self._is_busy and this_thread.recorder is timeline.recorder and _JOB not in guard.warnings:
-            self._is_busy = True
-            try:
-                if (handler := getattr(self, f"_{event}", None)) is not None:
-                    guard.call(_JOB, handler, *args)
-            finally:
-                self._is_busy = False
+        if self._is_busy or this_thread.recorder is not timeline.recorder or _JOB in guard.warnings:
+            return
+        handler = getattr(self, f"_{event}", None)
+        if handler is None:
+            return
+        self._is_busy = True
+        try:
+            guard.call(_JOB, handler, *args)
+        finally:
+            self._is_busy = False
 
     def takes_marks(self) -> bool:
         return not self._fetching and not self._tracker.is_outside_steps()
@@ -202,7 +212,8 @@ class PlainDriver:
             self._tracker.source_ended(source)
 
     def _backward_begins(self, tensors: Any) -> None:
-        if (capture := self._open_capture()) is not None:
+        capture = self._open_capture()
+        if capture is not None:
             capture.has_backward = True
             self._backwards.append(False)
             return
@@ -231,7 +242,8 @@ class PlainDriver:
         if self._updates or not self.takes_marks():
             self._updates.append(None)
             return
-        if (capture := self._open_capture()) is not None and capture.has_backward:
+        capture = self._open_capture()
+        if capture is not None and capture.has_backward:
             capture.optimizers.append(weakref.ref(optimizer))
             self._updates.append(None)
             return
@@ -285,17 +297,18 @@ class PlainDriver:
             self.run.metrics.write_after_step()
 
     def _wrap_writers(self) -> None:
-        time_loggers(self._loop.given_loggers, self._patches)
+        time_loggers(self._loop.given_loggers, self._patches, self.run.guard)
         for fabric in self._loop.fabrics:
-            self._patches.wrap(fabric, "save", automatic_phase("checkpoint"))
+            attach_to(fabric, FABRIC_CHECKPOINT, self._patches, self.run.guard)
         self._wrap_wandb_runs()
 
     def _wrap_wandb_runs(self) -> None:
         """Scripts finish their W&B run before they end, and then it takes nothing more."""
-        for wandb_run in (rows.run for rows in open_wandb_rows(self._loop.loggers())):
-            if id(wandb_run) not in self._wandb_runs:
-                self._wandb_runs.add(id(wandb_run))
-                self._patches.wrap(wandb_run, "_finish", between(partial(self.on_event, "wandb_finishes")))
+        for rows in open_wandb_rows(self._loop.loggers()):
+            if id(rows.run) not in self._wandb_runs and is_a(rows.run, "Run"):  # a disabled one may be of another class
+                self._wandb_runs.add(id(rows.run))
+                publishing = wrapping(between(partial(self.on_event, "wandb_finishes")))
+                attach_to(rows.run, bound(WANDB_FINISHES, publishing), self._patches, self.run.guard)
 
     def _wandb_finishes(self) -> None:
         self._settle(None)
@@ -306,12 +319,8 @@ class PlainDriver:
     def steps(self, items: Iterable[_Item], line: _Line) -> Iterator[_Item]:
         """`line` is where `steps` was called, which tells the training loop from a validation loop."""
         earlier = self._training_lines.get(line)
-        is_first = not self._tracker.has_trained
-        trains = (
-            torch.is_grad_enabled()
-            and not self._loop.is_evaluating()
-            and (is_first or bool(earlier and earlier.trains))
-        )
+        may_train = not self._tracker.has_trained or (earlier is not None and earlier.trains)
+        trains = may_train and torch.is_grad_enabled() and not self._loop.is_evaluating()
         source = Source(is_explicit=True, trains=trains)
         if earlier is None or not earlier.trains:
             self._training_lines[line] = source

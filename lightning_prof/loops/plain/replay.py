@@ -1,7 +1,7 @@
 """Runs a plain loop's first step again. There is no step function to call, so it repeats the calls of the model."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_leaves
 
+from lightning_prof._errors import ignoring_faults
 from lightning_prof._origins import is_a
 from lightning_prof._patches import Disposable
 from lightning_prof.loops.plain.model import wrappers_of
@@ -107,7 +108,7 @@ class PlainReplay:
         is_outermost, call = not self._open, None
         if is_outermost and self._in_step():
             enabled = filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES)
-            with suppress(Exception):  # arguments that cannot be copied leave the call unseen
+            with ignoring_faults():  # arguments that cannot be copied leave the call unseen
                 self._arguments.append(copy_batch((args, kwargs)))
                 call = _Call(module, torch.is_grad_enabled(), {one: torch.get_autocast_dtype(one) for one in enabled})
                 self._calls.append(call)

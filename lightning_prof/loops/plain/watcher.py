@@ -6,51 +6,41 @@ from contextlib import ExitStack
 from typing import Any
 
 from lightning_prof._errors import Guard
-from lightning_prof.engine import run as engine
-from lightning_prof.engine.head_start import HeadStart
-from lightning_prof.engine.options import LOG_EVERY_N_STEPS, Options
-from lightning_prof.engine.plan import detects_envs
+from lightning_prof.engine.config import LOG_EVERY_N_STEPS, Options, detects_envs
+from lightning_prof.engine.standby import START_JOB, Standby
 from lightning_prof.hooks.environments import ENVIRONMENT_HOOKS
 from lightning_prof.hooks.events import following
 from lightning_prof.hooks.installer import installed
 from lightning_prof.hooks.torch import LOOP_HOOKS
 from lightning_prof.loops.plain.driver import PlainDriver
 from lightning_prof.loops.plain.loop import PlainLoop
-from lightning_prof.recording.frames import Opener
-from lightning_prof.recording.marks import this_thread
 from lightning_prof.recording.recorder import Recorder
 
-_JOB = "starting the profiler"
 
+class Watcher:
+    """Hears the script's marks and its calls to torch, until training begins.
 
-class Watcher(Recorder):
-    """Until training begins it is the thread's recorder, so that it hears the script's marks as well as torch's calls.
-
-    Training begins at the first backward pass or, once there is an optimizer, at the first fetch, mark or call of an
-    environment. What comes before that is start-up: by then the model is on its device, and a first look at the data
-    is over.
+    That is at the first backward pass or, once there is an optimizer, at the first fetch, mark or call of an
+    environment. What comes before is start-up: by then the model is on its device, and a first look at the data is
+    over.
     """
 
     def __init__(self, requested: Sequence[Options], began: float, apply_marks: Callable[[], None]) -> None:
-        super().__init__(engine.clock, Guard(is_silent=True))
         self.driver: PlainDriver | None = None
         self._requested, self._apply_marks = requested, apply_marks
-        self._head_start = HeadStart(began, requested)
+        self._standby = Standby(began, requested)
         self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._faults = Guard()
         self._undo = ExitStack()
-        self._undo.callback(self._head_start.sampler.stop)
-        self._undo.enter_context(following(self, self))
+        self._undo.callback(self._standby.cancel)
+        self._undo.enter_context(following(self._standby, self))
         hooks = (*LOOP_HOOKS, *ENVIRONMENT_HOOKS) if detects_envs(requested) else LOOP_HOOKS
         self._undo.enter_context(installed(hooks, Guard(is_silent=True)))  # the run will warn of any that fail
-        self._outer, this_thread.recorder = this_thread.recorder, self
-        self.listeners = self._outer.listeners if self._outer else ()
+        self._standby.listen_until(self._start_at_a_mark)
 
-    def in_run(self) -> Recorder:
-        return driver.run.timeline.recorder if self._optimizers and (driver := self._start()) else self
-
-    def enter(self, opener: Opener) -> None:
-        Recorder.enter(self.in_run(), opener)
+    def _start_at_a_mark(self, name: str | None) -> Recorder | None:
+        driver = self._start() if self._optimizers else None
+        return None if driver is None else driver.run.timeline.recorder
 
     def takes_marks(self) -> bool:
         return False
@@ -59,27 +49,29 @@ class Watcher(Recorder):
         if event == "optimizer_made":
             self._optimizers[id(args[0])] = args[0]
             self._faults.call("--mark", self._apply_marks)
-        fetches = bool(self._optimizers) and event in ("iter_begins", "fetch_begins")
-        if (fetches or event in ("backward_begins", "update_begins")) and (driver := self._start()) is not None:
-            driver.on_event(event, *args)
+        is_fetch = event in ("iter_begins", "fetch_begins")
+        if event in ("backward_begins", "update_begins") or (is_fetch and self._optimizers):
+            driver = self._start()
+            if driver is not None:
+                driver.on_event(event, *args)
 
     def _start(self) -> PlainDriver | None:
-        if _JOB not in self._faults.warnings:
+        if START_JOB not in self._faults.warnings:
             self._faults.call("--mark", self._apply_marks)
-            self._faults.call(_JOB, self._make_driver)
+            self._faults.call(START_JOB, self._make_driver)
         return self.driver
 
     def _make_driver(self) -> None:
         loop = PlainLoop([], list(self._optimizers.values()), None, LOG_EVERY_N_STEPS)
-        self.driver = PlainDriver(loop, self._requested, self._head_start, is_script=True)
+        self.driver = PlainDriver(loop, self._requested, self._standby, is_script=True)
 
     def close(self, error: BaseException | None, keep: bool) -> bool:
         """Finish the run, or without `keep` drop it. Return whether it took a step."""
         with self._undo:
-            if self.driver is not None and keep:
+            if self.driver is None:
+                return False
+            if keep:
                 self.driver.finish(error)
-            elif self.driver is not None:
+            else:
                 self.driver.discard()
-        if this_thread.recorder is self:
-            this_thread.recorder = self._outer
-        return self.driver is not None and self.driver.run.timeline.steps_done > 0
+        return self.driver.run.timeline.steps_done > 0

@@ -1,28 +1,31 @@
-"""Drives a run from the actions that a Trainer reports to its profiler."""
+"""Drives a run from the actions that a Trainer reports to its profiler, and from the hooks on its methods."""
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any, cast
 
+from lightning_prof._errors import Guard
 from lightning_prof._origins import is_a
-from lightning_prof._patches import Patches, between
-from lightning_prof._phases import STAGE_PHASE
+from lightning_prof._patches import Decorator, Patches, between
+from lightning_prof._phases import STAGE_PHASE, top_of
 from lightning_prof._report import Report
 from lightning_prof.engine import run as engine
-from lightning_prof.engine.head_start import HeadStart
-from lightning_prof.engine.options import Options
-from lightning_prof.engine.plan import detects_envs
+from lightning_prof.engine.config import Options, detects_envs
+from lightning_prof.engine.metrics import time_loggers
 from lightning_prof.engine.run import Run
+from lightning_prof.engine.standby import Standby
+from lightning_prof.hooks import lightning as hooks
+from lightning_prof.hooks.environments import ENVIRONMENT_HOOKS
+from lightning_prof.hooks.installer import Hook, attach_to, bound, installed, wrapping
 from lightning_prof.loops.trainer.hooks import phase_of_hook, steps_fetch_their_own_batches
 from lightning_prof.loops.trainer.loop import TrainerLoop
-from lightning_prof.loops.trainer.prefetch import starting_at_a_rollout
 from lightning_prof.loops.trainer.profiler import ActionProfiler, Context, DelegatingProfiler
-from lightning_prof.loops.trainer.wrapping import wrap_trainer
 from lightning_prof.recording.marks import Mark, automatic_phase, phase
 from lightning_prof.recording.recorder import Recorder
 from lightning_prof.report.schema import Status
 
+_JOB = "following the Trainer"
 _HOOK_PREFIX = {"fit": "on_train", "validate": "on_validation", "test": "on_test", "predict": "on_predict"}
 _FETCHES = {
     "train_dataloader_next": "gradient",
@@ -45,85 +48,95 @@ class _Calls:
         self.__enter__, self.__exit__ = on_enter, on_exit
 
 
-def _preceded(context: Context, first: Callable[[], object]) -> Context:
-    def on_enter() -> None:
-        first()
-        context.__enter__()
-
-    return cast(Context, _Calls(first if context is _UNTIMED else on_enter, context.__exit__))
-
-
-def _steps_of_a_call(trainer: Any) -> list[tuple[object, str]]:
-    """The methods that follow the callbacks' `setup`, apart from hooks."""
-    restoring = ("_restore_modules_and_callbacks", "restore_training_state")
-    return [
-        (trainer.strategy, "setup"),
-        *((trainer._checkpoint_connector, name) for name in restoring),
-        (trainer, "_run_stage"),
-    ]
-
-
 def only_tunes(trainer: Any) -> bool:
     """`Tuner` calls `fit` with a finder that ends it before training. That must not replace the last report."""
     return any(getattr(callback, "_early_exit", False) for callback in trainer.callbacks)
 
 
-def head_start_for(callbacks: Sequence[Options]) -> HeadStart:
-    return HeadStart(engine.clock(), callbacks, _ENTRY_FUNCTIONS)
+def standby_for(callbacks: Sequence[Options]) -> Standby:
+    return Standby(engine.clock(), callbacks, _ENTRY_FUNCTIONS)
 
 
 class TrainerDriver:
-    """One `fit`, `validate`, `test` or `predict` call."""
+    """One `fit`, `validate`, `test` or `predict` call. All that Lightning calls here goes through the run's guard."""
 
-    def __init__(self, trainer: Any, callbacks: Sequence[Options], head_start: HeadStart) -> None:
+    def __init__(self, trainer: Any, callbacks: Sequence[Options], standby: Standby) -> None:
+        """The Trainer is not changed until `open`."""
         if isinstance(trainer.profiler, ActionProfiler):  # this stage was started from inside another
             trainer.profiler.driver.abandon()
-        self._trainer, self._callbacks = trainer, callbacks
+        self._trainer, self._callbacks, self._standby = trainer, callbacks, standby
         self._loop = TrainerLoop(trainer)
         self._stage = self._loop.stage
         self._epoch_loop = trainer.fit_loop.epoch_loop
         self._steps_fetch = self._closed = False
         self._patches = Patches()
-        self.run = Run(self._loop, callbacks, head_start)
-        self._timeline = self.run.timeline
         kind = ActionProfiler if type(trainer.profiler).__name__ == "PassThroughProfiler" else DelegatingProfiler
-        self._profiler = trainer.profiler = kind(self, trainer.profiler, self._classify)
-        # Lightning's `on_exception` never fires in a child process, nor after another callback's has raised.
-        for owner, name in _steps_of_a_call(trainer):
-            self._patches.wrap(owner, name, self._ending_on_error)
+        self._profiler = kind(self, trainer.profiler, self._context_of)
+        self.run = Run(self._loop, callbacks, standby)
+        self._guard, self._timeline = self.run.guard, self.run.timeline
+
+    # The run's life
+
+    def open(self) -> None:
+        self._trainer.profiler = self._profiler
+        self._wrap(hooks.STAGE_STEPS, self._ending_on_error)
         if self._stage == "fit":
-            early = starting_at_a_rollout(self._may_start, self._start, detects_envs(callbacks))
-            self._patches.wrap(trainer.fit_loop, "setup_data", early)
+            self._wrap(hooks.FIRST_FETCH, self._starting_at_a_rollout)
         self.run.claim_folder()
         self.run.set_up()
         self.run.save_running()
 
-    # The run's life
-
     def _may_start(self) -> bool:
-        return self._is_our_loop() and not self.run.has_started
+        return self._is_our_loop() and not self.run.has_started and _JOB not in self._guard.warnings
 
-    def _start(self) -> Recorder:
-        run, timeline = self.run, self._timeline
+    def _start(self) -> None:
         self._steps_fetch = steps_fetch_their_own_batches(self._trainer)
-        job = "timing loggers, loaders and epochs"
-        run.guard.call(job, wrap_trainer, self._trainer, self._stage, timeline, self._patches)
-        if self._stage == "fit" and any(is_a(logger, "WandbLogger") for logger in self._trainer.loggers):
-            self._patches.wrap(self._trainer._logger_connector, "update_train_step_metrics", between(self._join_row))
+        self._attach_hooks()
         self._loop.note_start()
-        run.start()
+        self.run.start()
         if self._stage != "fit":
-            timeline.recorder.enter(automatic_phase(STAGE_PHASE[self._stage]))
-            timeline.begin_epoch(0)
-        return timeline.recorder
+            self._timeline.recorder.enter(automatic_phase(STAGE_PHASE[self._stage]))
+            self._timeline.begin_epoch(0)
+
+    def _starting_at_a_rollout(self, set_up_data: Callable[..., Any]) -> Callable[..., Any]:
+        """Lightning fetches the first batch of a loader with no length before `on_train_start`.
+
+        A dataset that plays episodes has then made its whole first rollout, so that starts the run early.
+        """
+
+        def start(until_set_up: ExitStack, mark: str | None) -> Recorder | None:
+            if mark is not None and top_of(mark) != "rollout":
+                return None
+            self._standby.step_aside()
+            if not self._guard.call(_JOB, self._start):
+                return None
+            until_set_up.enter_context(automatic_phase("gradient/data/start"))
+            return self._timeline.recorder
+
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            with ExitStack() as until_set_up:
+                if self._guard.ask(_JOB, self._may_start, False):
+                    self._standby.listen_until(partial(start, until_set_up))
+                    until_set_up.callback(self._standby.step_aside)
+                    if detects_envs(self._callbacks):
+                        until_set_up.enter_context(installed(ENVIRONMENT_HOOKS, Guard(is_silent=True)))
+                return set_up_data(*args, **kwargs)
+
+        return wrapped
 
     def finish(self, error: BaseException | None, status: Status | None = None) -> None:
         self._patches.undo()
         self._profiler.contexts.clear()
-        if self.run.finish(error, status) and self.run.report is not None:
-            report, launcher = Report(**vars(self.run.report)), self._trainer.strategy.launcher
-            for callback in self._callbacks:
-                callback._receive(report, is_a(launcher, "_MultiProcessingLauncher") and self._trainer.local_rank == 0)
+        if self.run.finish(error, status):
+            self._guard.call(_JOB, self._hand_report_over)
+
+    def _hand_report_over(self) -> None:
+        if self.run.report is None:
+            return
+        report = Report(**vars(self.run.report))
+        is_spawned = is_a(self._trainer.strategy.launcher, "_MultiProcessingLauncher")
+        for callback in self._callbacks:
+            callback._receive(report, is_spawned and self._trainer.local_rank == 0)
 
     def fail(self, error: BaseException) -> None:
         self.finish(error)
@@ -157,13 +170,65 @@ class TrainerDriver:
             self._closed = True
             self.run.show()
 
+    # Hooks, for the work that no action covers
+
+    def _attach(self, chosen: Iterable[Hook], root: object = None) -> None:
+        attach_to(self._trainer if root is None else root, chosen, self._patches, self._guard)
+
+    def _wrap(self, chosen: Iterable[Hook], decorate: Decorator) -> None:
+        self._attach(bound(chosen, wrapping(decorate)))
+
+    def _guarded(self, function: Callable[[], object]) -> Callable[[], object]:
+        return partial(self._guard.call, _JOB, function)
+
+    def _attach_hooks(self) -> None:
+        time_loggers(self._trainer.loggers, self._patches, self._guard)
+        self._attach(hooks.CHECKPOINT)
+        if self._trainer.world_size > 1:
+            self._attach(hooks.STRATEGY_COLLECTIVES)
+        if self._stage == "fit":
+            self._attach_hooks_of_fit()
+            return
+        self._wrap(hooks.EVALUATION_ENDS, between(self._guarded(self._timeline.end_step)))
+        if self._stage != "predict":
+            self._wrap(hooks.EVALUATION_METRICS, hooks.timing_reductions(f"{STAGE_PHASE[self._stage]}/metrics"))
+
+    def _attach_hooks_of_fit(self) -> None:
+        trainer = self._trainer
+        self._attach(hooks.FIT_PHASES)
+        self._wrap(hooks.EPOCH_BEGINS, between(self._guarded(self._epoch_begins)))
+        self._wrap(hooks.EPOCH_ENDED, between(after=self._guarded(self._epoch_ended)))
+        self._wrap(hooks.VALIDATION_BEGINS, between(self._guarded(self._timeline.end_step)))
+        if trainer.reload_dataloaders_every_n_epochs:
+            self._attach(hooks.RELOADING)
+        if not trainer.lightning_module.automatic_optimization:
+            self._attach(hooks.MANUAL_OPTIMIZATION)
+            for optimizer in trainer.strategy._lightning_optimizers:
+                self._attach(hooks.MANUAL_ZERO_GRAD, optimizer)
+        if any(is_a(logger, "WandbLogger") for logger in trainer.loggers):
+            self._wrap(hooks.LOGGERS_ROW, between(self._guarded(self._join_row)))
+
+    def _epoch_begins(self) -> None:
+        self._timeline.begin_epoch(self._trainer.current_epoch)
+
+    def _epoch_ended(self) -> None:
+        self._timeline.end_epoch(self._epoch_loop._num_ready_batches_reached())
+
+    def _join_row(self) -> None:
+        """End the step just before Lightning writes its row, so that W&B gets our metrics in that row."""
+        if self.run.metrics.is_due:
+            self._timeline.end_step()
+
     # Actions
+
+    def _context_of(self, action_name: str) -> Context:
+        return self._guard.ask(_JOB, partial(self._classify, action_name), cast(Context, _UNTIMED))
 
     def _classify(self, action_name: str) -> Context:
         kind, _, rest = action_name.partition("]")
         owner, _, hook = rest.rpartition(".")  # a callback's state key may hold dots
         if kind == "[LightningModule" and hook == "teardown":
-            return _preceded(_UNTIMED, self.close)
+            return self._preceded(_UNTIMED, self.close)
         if hook == f"{_HOOK_PREFIX[self._stage]}_start" and self._may_start():
             self._start()
         if hook in _SET_UP_HOOKS and not self.run.has_started:
@@ -185,15 +250,26 @@ class TrainerDriver:
         prefix, begin_step = _HOOK_PREFIX[self._stage], self._timeline.begin_step
         if hook in _FETCHES:
             fetch = self._timing(automatic_phase(f"{_FETCHES[hook]}/data"))
-            return _preceded(fetch, begin_step) if _FETCHES[hook] == STAGE_PHASE[self._stage] else fetch
+            return self._preceded(fetch, begin_step) if _FETCHES[hook] == STAGE_PHASE[self._stage] else fetch
         if kind == "Strategy" and hook == f"{prefix}_end":  # the last hook of the loop
-            return _preceded(_UNTIMED, lambda: self.finish(None) if self._is_our_loop() else None)
+            return self._preceded(_UNTIMED, self._loop_ends)
         context = self._timing(phase_of_hook(self._trainer, self._stage, kind, owner, hook))
         if hook == f"{prefix}_batch_start" and self._steps_fetch:
-            return _preceded(context, begin_step)  # the fetch comes later, inside the step
+            return self._preceded(context, begin_step)  # the fetch comes later, inside the step
         if hook == "on_train_batch_end":  # a hook of our own here would cost more than all the rest of this
-            return _preceded(context, self._train_batch_done)
+            return self._preceded(context, self._train_batch_done)
         return context
+
+    def _preceded(self, context: Context, first: Callable[[], object]) -> Context:
+        guarded = self._guarded(first)
+        if context is _UNTIMED:
+            return cast(Context, _Calls(guarded, context.__exit__))
+
+        def on_enter() -> None:
+            guarded()
+            context.__enter__()
+
+        return cast(Context, _Calls(on_enter, context.__exit__))
 
     def _timing(self, mark: Mark | None) -> Context:
         """The Trainer's actions all come on its own thread, so they go straight to the recorder."""
@@ -206,6 +282,10 @@ class TrainerDriver:
         """False while a learning-rate or batch-size finder runs a loop of its own, with the callbacks set aside."""
         return self._callbacks[0] in self._trainer.callbacks
 
+    def _loop_ends(self) -> None:
+        if self._is_our_loop():
+            self.finish(None)
+
     def _train_batch_done(self) -> None:
         if self._timeline.span.step is not None:  # each callback's hook comes here
             return
@@ -217,18 +297,13 @@ class TrainerDriver:
         if every and ((step + 1) % every == 0 or trainer.should_stop) and not self._is_accumulating():
             self.run.metrics.write_after_step()
 
-    def _join_row(self) -> None:
-        """End the step just before Lightning writes its row, so that W&B gets our metrics in that row."""
-        if self.run.metrics.is_due:
-            self._timeline.end_step()
-
     def evaluation_batch_done(self, batch: Any) -> None:
         if self._stage != "fit" and self._timeline.recording:
-            self._timeline.batch_done(batch)
+            self._guard.call(_JOB, self._timeline.batch_done, batch)
 
     def _is_accumulating(self) -> bool:
         return bool(self._trainer.lightning_module.automatic_optimization and self._epoch_loop._should_accumulate())
 
     def _batches_ended(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is None and self._timeline.recording:
-            self._timeline.end_step()
+            self._guard.call(_JOB, self._timeline.end_step)

@@ -4,7 +4,7 @@ from typing import Any
 
 from lightning_prof._origins import is_a
 from lightning_prof._phases import STAGE_PHASE, TRANSFER_HOOKS, top_of
-from lightning_prof.engine.options import Options
+from lightning_prof.engine.config import Options
 from lightning_prof.recording.marks import Mark, automatic_phase, clean_name
 from lightning_prof.recording.tree import Node
 

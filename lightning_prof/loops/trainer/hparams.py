@@ -1,6 +1,6 @@
 """Reads a module's saved hyperparameters: the small ones, and the one that is slow to save."""
 
-import dis
+import linecache
 import sys
 from argparse import Namespace
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,7 +12,7 @@ import numpy as np
 from lightning_prof._origins import FOUNDATIONS, is_a, library_of
 from lightning_prof._secrets import looks_secret, masked_text
 from lightning_prof.report.lines import Place
-from lightning_prof.sampler.bytecode import Function
+from lightning_prof.sampler.places import place_at
 
 _CONTAINERS = (list, tuple, dict, set)
 _LARGE = 1000  # items
@@ -21,27 +21,40 @@ _LARGEST = 1e18
 
 
 def _size(value: object, depth: int = 2) -> int:
+    """About how many items it holds. A container's first item stands for the rest."""
     if isinstance(value, _CONTAINERS):
-        first = next(iter(value.values() if isinstance(value, dict) else value), None)
-        return len(value) * (_size(first, depth - 1) if depth else 1) or 1
-    inner = getattr(value, "__dict__", None)
-    return sum(_size(one, depth - 1) for one in list(inner.values())) if depth and isinstance(inner, dict) else 1
+        items = value.values() if isinstance(value, dict) else value
+        if not depth or not value:
+            return max(len(value), 1)
+        return len(value) * _size(next(iter(items)), depth - 1)
+    attributes = getattr(value, "__dict__", None)
+    if not depth or not isinstance(attributes, dict):
+        return 1
+    return sum(_size(attribute, depth - 1) for attribute in list(attributes.values()))
 
 
 def largest_hparam(owners: Iterable[Any]) -> tuple[str | None, Place | None]:
     """Its name, if it is large, and the line where its owner calls `save_hyperparameters`."""
-    saving = [one for one in owners if isinstance(getattr(one, "_hparams", None), dict)]
-    saved = [(_size(value), name, one) for one in saving for name, value in one._hparams.items()]
-    size, name, owner = max(saved, key=lambda entry: entry[0], default=(0, None, None))
-    return (str(name), _saving_line(type(owner))) if size >= _LARGE else (None, None)
+    largest: tuple[str | None, Place | None] = (None, None)
+    most = _LARGE - 1
+    for owner in owners:
+        saved = getattr(owner, "_hparams", None)
+        if not isinstance(saved, dict):
+            continue
+        for name, value in saved.items():
+            if _size(value) > most:
+                most, largest = _size(value), (str(name), _saving_line(type(owner)))
+    return largest
 
 
 def _saving_line(kind: type) -> Place | None:
-    codes = (getattr(vars(base).get("__init__"), "__code__", None) for base in kind.__mro__)
-    for code in (one for one in codes if one is not None and library_of(one.co_filename) not in FOUNDATIONS):
-        for instruction in dis.get_instructions(code):
-            if instruction.argval == "save_hyperparameters":
-                return Function(code).place(instruction.offset)
+    for base in kind.__mro__:
+        code = getattr(vars(base).get("__init__"), "__code__", None)
+        if code is None or library_of(code.co_filename) in FOUNDATIONS:
+            continue
+        for _, _, line in code.co_lines():
+            if line is not None and "save_hyperparameters" in linecache.getline(code.co_filename, line):
+                return place_at(code.co_filename, line, code.co_name)
     return None
 
 
@@ -56,7 +69,9 @@ def _flattened(value: Any, name: str, depth: int) -> Iterator[tuple[str, bool | 
         value = sys.modules["omegaconf"].OmegaConf.to_container(value, resolve=False)
     if isinstance(value, Mapping | Namespace):
         entries = value if isinstance(value, Mapping) else vars(value)
-        for key, inner in islice(entries.items(), _MOST_KEPT if depth else 0):
+        if not depth:
+            return
+        for key, inner in islice(entries.items(), _MOST_KEPT):
             if not (str(key).startswith("_") or looks_secret(key)):
                 dotted = masked_text(f"{name}.{key}".lstrip("."), limit=_LONGEST_TEXT)
                 yield from _flattened(inner, dotted, depth - 1)

@@ -7,14 +7,20 @@ _OF_A_CHECKPOINT = ("every_n_train_steps", "train_time_interval", "every_n_epoch
 
 
 def checkpoint_intervals(trainer: Any) -> list[str]:
-    values = ((name, getattr(one, f"_{name}", 0)) for one in trainer.checkpoint_callbacks for name in _OF_A_CHECKPOINT)
-    return list(dict.fromkeys(f"{name}={value}" for name, value in values if value))
+    intervals = []
+    for callback in trainer.checkpoint_callbacks:
+        for name in _OF_A_CHECKPOINT:
+            value = getattr(callback, f"_{name}", None)
+            if value:
+                intervals.append(f"{name}={value}")
+    return list(dict.fromkeys(intervals))
 
 
 def validation_interval(trainer: Any) -> str | None:
     if not trainer.enable_validation:
         return None
-    if seconds := getattr(trainer, "_val_check_time_interval", None):  # recent versions take a time too
+    seconds = getattr(trainer, "_val_check_time_interval", None)  # recent versions take a time too
+    if seconds:
         return f"val_check_interval={timedelta(seconds=seconds)}"
     interval = trainer.val_check_interval
     if isinstance(interval, float) and interval == 1:  # a float is a share of an epoch, and an int counts batches

@@ -13,8 +13,8 @@ from lightning_prof._origins import home_of, is_a
 from lightning_prof.collectors.extra_pass import Replay
 from lightning_prof.collectors.progress.goodput import Origin
 from lightning_prof.collectors.progress.time_left import Length
+from lightning_prof.engine.config import Options
 from lightning_prof.engine.job import Ranks
-from lightning_prof.engine.options import Options
 from lightning_prof.engine.wandb_rows import with_wandb_rows
 from lightning_prof.loops.trainer.hooks import overrides
 from lightning_prof.loops.trainer.hparams import largest_hparam, small_hparams

@@ -2,15 +2,18 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from lightning.pytorch.loggers.logger import DummyLogger
 from torch import Tensor
 
+from lightning_prof._errors import Guard, ignoring_faults
 from lightning_prof._origins import is_a
 from lightning_prof._patches import Patches
+from lightning_prof.hooks.installer import attach_to, bound, wrapping
+from lightning_prof.hooks.lightning import STEP_METHODS
 from lightning_prof.loops.trainer.hooks import overrides, steps_fetch_their_own_batches
 from lightning_prof.tensors.copies import copy_batch
 from lightning_prof.tensors.dry_run import DryRun, dry_run
@@ -77,7 +80,7 @@ class _Pass:
         with torch.no_grad():
             for method in ("predict_step", "validation_step", "test_step") if self._stage == "fit" else ():
                 if overrides(self._module, method):
-                    with suppress(Exception):  # it may expect batches of another form
+                    with ignoring_faults():  # it may expect batches of another form
                         self._call(method, batch)
                         return
             self._call(_STEP_METHOD[self._stage], batch)
@@ -104,12 +107,13 @@ class TrainerReplay:
 
     def watch(self) -> None:
         if not steps_fetch_their_own_batches(self._trainer):
-            self._patches.wrap(self._trainer.strategy, _STEP_METHOD[self._stage], self._keeping_batch)
+            step = [hook for hook in STEP_METHODS if hook.name.endswith(f".{_STEP_METHOD[self._stage]}")]
+            attach_to(self._trainer, bound(step, wrapping(self._keeping_batch)), self._patches, Guard())
 
     def _keeping_batch(self, step: Callable[..., Any]) -> Callable[..., Any]:
         def wrapped(strategy: object, batch: Any, *args: Any, **kwargs: Any) -> Any:
             if self._batch is None:
-                with suppress(Exception):  # the pass copies the batch again, and then the fault is reported
+                with ignoring_faults():  # the pass copies the batch again, and then the fault is reported
                     self._batch = copy_batch(batch)
             return step(strategy, batch, *args, **kwargs)
 

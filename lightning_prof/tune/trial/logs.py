@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from lightning_prof._origins import is_a
-from lightning_prof.sandbox.wrapping import FABRIC_PACKAGES, TRAINER_PACKAGES, edit_arguments, wrap_on_import
+from lightning_prof.hooks import commands as hooks
+from lightning_prof.hooks.installer import Attach, bound, calling, editing, install_for_good
 
-_LOCAL_LOGGERS = ("csv_logs:CSVLogger", "tensorboard:TensorBoardLogger")
 _TRACKERS = ("CometLogger", "LitLogger", "MLFlowLogger", "NeptuneLogger")
 
 
@@ -19,23 +19,20 @@ def divert(folder: Path) -> None:
     The sandbox takes care of a folder on this machine, and `folder` stands in for one at a URL.
     """
 
-    def into_folder(name: str) -> Callable[[dict[str, Any]], None]:
+    def into_folder(name: str) -> Attach:
         def edit(arguments: dict[str, Any]) -> None:
             if "://" in str(arguments.get(name)):
                 arguments[name] = str(folder)
 
-        return edit
+        return editing(edit)
 
-    for packages, argument in ((TRAINER_PACKAGES, "save_dir"), (FABRIC_PACKAGES, "root_dir")):
-        for path in (f"{package}.loggers.{logger}.__init__" for package in packages for logger in _LOCAL_LOGGERS):
-            edit_arguments(path, into_folder(argument))
-    edit_arguments("torch.utils.tensorboard.writer:SummaryWriter.__init__", into_folder("log_dir"))
-    for package in TRAINER_PACKAGES:
-        trainer = f"{package}.trainer.trainer:Trainer"
-        edit_arguments(f"{trainer}.__init__", into_folder("default_root_dir"))
-        edit_arguments(f"{trainer}.__init__", partial(_replace_trackers, package))
-        wrap_on_import(f"{trainer}.save_checkpoint", _unless_remote)
-        wrap_on_import(f"{package}.strategies.strategy:Strategy.remove_checkpoint", _unless_remote)
+    install_for_good(bound(hooks.NEW_TRAINER_LOGGER, into_folder("save_dir")))
+    install_for_good(bound(hooks.NEW_FABRIC_LOGGER, into_folder("root_dir")))
+    install_for_good(bound(hooks.NEW_SUMMARY_WRITER, into_folder("log_dir")))
+    install_for_good(bound(hooks.NEW_TRAINER, into_folder("default_root_dir")))
+    install_for_good(bound(hooks.CHECKPOINT_FILES, calling(_unless_remote)))
+    for package, hook in zip(hooks.TRAINER_PACKAGES, hooks.NEW_TRAINER, strict=True):
+        install_for_good(bound([hook], editing(partial(_replace_trackers, package))))
 
 
 def _unless_remote(function: Callable[..., Any], owner: object, filepath: object, *args: Any, **kwargs: Any) -> Any:
@@ -44,6 +41,10 @@ def _unless_remote(function: Callable[..., Any], owner: object, filepath: object
 
 def _replace_trackers(package: str, arguments: dict[str, Any]) -> None:
     dummy = import_module(f"{package}.loggers.logger").DummyLogger
-    if (given := arguments.get("logger")) and given is not True:
-        loggers = given if isinstance(given, Iterable) else [given]
-        arguments["logger"] = [dummy() if any(is_a(one, kind) for kind in _TRACKERS) else one for one in loggers]
+    given = arguments.get("logger")
+    if not given or given is True:
+        return
+    arguments["logger"] = []
+    for logger in given if isinstance(given, Iterable) else [given]:
+        is_tracker = any(is_a(logger, kind) for kind in _TRACKERS)
+        arguments["logger"].append(dummy() if is_tracker else logger)

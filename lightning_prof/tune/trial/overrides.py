@@ -2,12 +2,15 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from lightning_prof.sandbox.wrapping import TRAINER_PACKAGES, edit_arguments, on_import, wrap_on_import
-from lightning_prof.tune.messages import EditSite, Settings
-from lightning_prof.tune.settings import FUSABLE_OPTIMIZERS, LOADER_OPTIONS, TRAINER_OPTIONS, VARIABLES
+from lightning_prof.hooks import commands as hooks
+from lightning_prof.hooks.installer import bound, calling, editing, install_for_good, on_import
+from lightning_prof.tune.messages import EditSite, Order, Settings
+from lightning_prof.tune.settings import LOADER_OPTIONS, TRAINER_OPTIONS, VARIABLES
 from lightning_prof.tune.trial.sites import SITE_OF_A_LOADER, Sites, calling_library, site_of_a_new_loader
 
 
@@ -17,16 +20,16 @@ class Overrides:
         self._settings, self._known_sites, self._sites = settings, known_sites, sites
 
     def install(self) -> None:
-        edit_arguments("torch.utils.data.dataloader:DataLoader.__init__", self._edit_loader)
-        for package in TRAINER_PACKAGES:
-            edit_arguments(f"{package}.trainer.trainer:Trainer.__init__", self._edit_trainer)
-        edit_arguments("torch.optim:Optimizer.__init__", lambda _: self._sites.note("optimizer"))
-        for kind in FUSABLE_OPTIMIZERS if self._settings.get("fused_optimizer") else ():
-            edit_arguments(f"torch.optim:{kind}.__init__", lambda given: given.update(fused=True, foreach=None))
+        install_for_good(bound(hooks.NEW_LOADER, editing(self._edit_loader)))
+        install_for_good(bound(hooks.NEW_TRAINER, editing(self._edit_trainer)))
+        install_for_good(bound(hooks.NEW_OPTIMIZER, editing(lambda _: self._sites.note("optimizer"))))
+        if self._settings.get("fused_optimizer"):
+            fuse = editing(lambda arguments: arguments.update(fused=True, foreach=None))
+            install_for_good(bound(hooks.NEW_FUSABLE_OPTIMIZER, fuse))
         on_import("torch", self._set_up_torch)
-        wrap_on_import("torch:set_anomaly_enabled", self._set_anomaly_mode)
-        wrap_on_import("tracemalloc:start", self._start_tracemalloc)
-        wrap_on_import("os:_Environ.__setitem__", self._set_variable)
+        install_for_good(bound(hooks.ANOMALY_MODE, calling(self._set_anomaly_mode)))
+        install_for_good(bound(hooks.TRACEMALLOC, calling(self._start_tracemalloc)))
+        install_for_good(bound(hooks.ENVIRONMENT_VARIABLES, calling(self._set_variable)))
 
     def change_models(self, modules: Sequence[Any], device_type: str, has_trainer: bool) -> None:
         """A plain loop's models are known only once it trains."""
@@ -56,7 +59,7 @@ class Overrides:
     def _set_up_torch(self, torch: Any) -> None:
         if threads := self._settings.get("torch_threads"):
             torch.set_num_threads(threads)
-        wrap_on_import("torch:set_num_threads", self._set_threads)
+        install_for_good(bound(hooks.THREADS, calling(self._set_threads)))
         if self._settings.get("tf32"):
             torch.set_float32_matmul_precision("high")
 
@@ -112,3 +115,13 @@ def _under_autocast(forward: Callable[..., Any], device_type: str, /, *args: Any
     with torch.autocast(device_type, torch.bfloat16):
         outputs = forward(*args, **kwargs)
     return tree_map_only(torch.Tensor, lambda one: one.float() if one.dtype == torch.bfloat16 else one, outputs)
+
+
+@dataclass
+class Trial:
+    """What each of a trial's processes knows of it."""
+
+    folder: Path
+    order: Order
+    sites: Sites
+    overrides: Overrides

@@ -7,9 +7,8 @@ from contextlib import contextmanager
 from itertools import count
 from typing import Any
 
-from lightning_prof.sandbox.wrapping import on_import, wrap_on_import
-
-_LOADERS, _FETCHERS = "torch.utils.data.dataloader", "torch.utils.data._utils.fetch"
+from lightning_prof.hooks import commands as hooks
+from lightning_prof.hooks.installer import bound, calling, install_for_good, on_import
 
 
 def seed_on_import() -> None:
@@ -25,10 +24,9 @@ def pin_loaders() -> None:
     Workers have their own seeds, and start a sampler earlier than the main process would. If two loaders train the same
     once that is taken away, it was their only difference.
     """
-    wrap_on_import(f"{_LOADERS}:DataLoader.__iter__", _start_pass)
-    wrap_on_import(f"{_LOADERS}:_BaseDataLoaderIter._next_index", _draw_indices)
-    for kind in ("_MapDatasetFetcher", "_IterableDatasetFetcher"):
-        wrap_on_import(f"{_FETCHERS}:{kind}.fetch", _fetch)
+    install_for_good(bound(hooks.LOADER_PASS, calling(_start_pass)))
+    install_for_good(bound(hooks.LOADER_INDICES, calling(_draw_indices)))
+    install_for_good(bound(hooks.LOADER_FETCH, calling(_fetch)))
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from lightning_prof.collectors.base import NEVER, Collector
 from lightning_prof.engine.loop import Loop
 from lightning_prof.engine.run import Run
 from lightning_prof.hardware.device import products_use_tf32
+from lightning_prof.hooks.commands import FUSABLE_OPTIMIZERS
 from lightning_prof.loops import script
 from lightning_prof.loops.plain.loop import PlainLoop
 from lightning_prof.loops.plain.sources import LoaderFacts
@@ -22,19 +23,18 @@ from lightning_prof.recording.ledger import Span
 from lightning_prof.sandbox.messages import ANSWER, send
 from lightning_prof.tune.length import has_probed_enough
 from lightning_prof.tune.messages import EditSite, Measurement, Settings, TrialFailure
-from lightning_prof.tune.settings import FUSABLE_OPTIMIZERS
 from lightning_prof.tune.trial.fingerprints import Fingerprinter
+from lightning_prof.tune.trial.overrides import Trial
 from lightning_prof.tune.trial.sites import SITE_OF_A_LOADER
-from lightning_prof.tune.trial.start import this_trial
 
 _LEAST_TIMED_STEPS = 2
 
 
-def supervise(run: Run, loop: Loop) -> Collector:
+def supervise(run: Run, trial: Trial) -> Collector:
     """A script may validate before it fits, and that is no part of the trial."""
-    if not isinstance(loop, PlainLoop):
+    if not isinstance(run.loop, PlainLoop):
         script.take_over()  # a spawned rank gets its Trainer ready-made, and is still being watched as a plain loop
-    return Supervisor(run, loop) if loop.stage == "fit" else Collector()
+    return Supervisor(run, trial) if run.loop.stage == "fit" else Collector()
 
 
 class Supervisor(Collector):
@@ -42,16 +42,13 @@ class Supervisor(Collector):
 
     job = "supervising the trial"
 
-    def __init__(self, run: Run, loop: Loop) -> None:
-        self._run, self._loop, self._trial = run, loop, this_trial()
+    def __init__(self, run: Run, trial: Trial) -> None:
+        self._run, self._loop, self._trial = run, run.loop, trial
         self._fingerprinter = Fingerprinter()
         self._made_at = self._warmed_up_at = time.perf_counter()
         self._epoch: int | None = None
         self._epoch_starts: list[int] = []
         self._in_force: Settings = {}
-
-    def start(self) -> None:
-        self._run.metrics.loggers = list  # the profiler's own metrics would make logging look dearer than it is
 
     def count_batch(self, batch: Any, span: Span) -> None:
         self._fingerprinter.add_batch(batch)
