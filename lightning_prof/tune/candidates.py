@@ -13,6 +13,8 @@ _LEAST_SHARE = 0.04  # of the time, below which a phase cannot give a gain that 
 
 @dataclass
 class Candidate:
+    """A setting to try, and the values that it may take."""
+
     setting: str
     values: Sequence[Value]  # in rising order, where there are several
     first: int = 0  # the position of the likeliest
@@ -24,23 +26,29 @@ class Candidate:
 
 
 def candidates(advice: Settings, latest: Callable[[], Measurement]) -> Iterator[Candidate]:
-    """Those that leave the numbers alone. Each is chosen from the `latest` run with all that has helped so far."""
+    """Yield the settings that leave the numbers alone.
+
+    Each is chosen only when its turn comes, from the `latest` run with all that has helped so far.
+    """
     yield from _debugging(latest(), advice)
     if "torch_threads" in advice:
-        yield from _threads(latest(), advice)
+        yield from _threads(latest())
     yield from _logging(latest(), advice)
     for prefix, phase in (("", "gradient/data"), ("val_", "validation/data")):
         sites = latest().sites
+        if f"{prefix}loader" not in sites:
+            continue
         # Where one line makes both loaders, the training loader's settings are the other's too.
-        if f"{prefix}loader" in sites and not (prefix and sites["val_loader"] == sites.get("loader")):
-            for choose in (_workers, _persistence, _queue):
-                yield from choose(_Loader(latest(), prefix, phase), advice)
+        if prefix == "val_" and sites["val_loader"] == sites.get("loader"):
+            continue
+        for choose in (_workers, _persistence, _queue):
+            yield from choose(_Loader(latest(), prefix, phase), advice)
     if "torch_threads" not in advice:
-        yield from _threads(latest(), advice)
+        yield from _threads(latest())
 
 
 def numeric_candidates(run: Measurement) -> Iterator[Candidate]:
-    """Compiling comes last, since it can take the rest of the budget."""
+    """Yield the settings that change the numbers. Compiling comes last, since it can take the rest of the budget."""
     if run.report.system.precision == "32-true":
         if run.in_force.get("tf32") is False:
             yield Candidate("tf32", [True])
@@ -56,9 +64,13 @@ def _matters(run: Measurement, phase: str) -> bool:
 
 
 def _ladder(setting: str, values: set[int], present: int, likeliest: int) -> Iterator[Candidate]:
-    if others := sorted(values - {present}):
-        ordered, first = sorted({present, *others}), min(others, key=lambda value: abs(value - likeliest))
-        yield Candidate(setting, ordered, ordered.index(first), ordered.index(present))
+    """Yield a candidate that starts at the value nearest to `likeliest`, unless `present` is the only value."""
+    others = sorted(values - {present})
+    if not others:
+        return
+    first = min(others, key=lambda value: abs(value - likeliest))
+    ordered = sorted([present, *others])
+    yield Candidate(setting, ordered, first=ordered.index(first), present=ordered.index(present))
 
 
 def _powers_of_two(most: int) -> set[int]:
@@ -67,15 +79,18 @@ def _powers_of_two(most: int) -> set[int]:
 
 def _debugging(run: Measurement, advice: Settings) -> Iterator[Candidate]:
     for name in DEBUGGING:
-        is_on = name in advice or name in run.report.settings.debugging
-        if is_on and (name != "profiler" or run.has_trainer):
-            yield Candidate(name, [False if name in ("detect_anomaly", "tracemalloc") else None])
+        if name == "profiler" and not run.has_trainer:
+            continue
+        if name in advice or name in run.report.settings.debugging:
+            off = False if name in ("detect_anomaly", "tracemalloc") else None
+            yield Candidate(name, [off])
 
 
-def _threads(run: Measurement, advice: Settings) -> Iterator[Candidate]:
+def _threads(run: Measurement) -> Iterator[Candidate]:
     system = run.report.system
     if system.device == "cpu":
-        cpus, threads = cpus_of_a_rank(system), system.torch_threads or 1
+        cpus = cpus_of_a_rank(system)
+        threads = system.torch_threads or 1
         likeliest = cpus // 2 if threads == cpus else cpus
         yield from _ladder("torch_threads", {cpus} | _powers_of_two(cpus), threads, likeliest)
 
@@ -83,15 +98,20 @@ def _threads(run: Measurement, advice: Settings) -> Iterator[Candidate]:
 def _logging(run: Measurement, advice: Settings) -> Iterator[Candidate]:
     if not run.has_trainer:
         return
-    if (every := run.report.settings.log_every_n_steps) and _matters(run, "logging"):
+    every = run.report.settings.log_every_n_steps
+    if every and _matters(run, "logging"):
         yield Candidate("log_every_n_steps", [advice.get("log_every_n_steps", max(50, 4 * every))])
     if "enable_progress_bar" in advice:
         yield Candidate("enable_progress_bar", [False])
 
 
 class _Loader:
+    """What a run shows of the training loader or, with the prefix "val_", of the validation loader."""
+
     def __init__(self, run: Measurement, prefix: str, phase: str) -> None:
-        self.run, self.prefix = run, prefix
+        self.run = run
+        self.prefix = prefix
+        self.is_for_training = not prefix
         self.is_waited_for = _matters(run, phase)
         self.workers: int = getattr(run.report.settings, f"{prefix}num_workers") or 0
         self.is_persistent = bool(getattr(run.report.settings, f"{prefix}persistent_workers"))
@@ -100,21 +120,28 @@ class _Loader:
 
 
 def _workers(loader: _Loader, advice: Settings) -> Iterator[Candidate]:
-    """They are tried even where the findings call them unsafe: the weights will show whether they are."""
-    setting, workers, report = f"{loader.prefix}num_workers", loader.workers, loader.run.report
-    values = {0, workers // 2 if workers >= 4 else 0} if loader.is_waited_for or not loader.prefix else set()
+    """Yield numbers of workers, even where the findings call them unsafe: the weights will show whether they are."""
+    setting = f"{loader.prefix}num_workers"
+    workers = loader.workers
+    report = loader.run.report
+    values = set()
+    if loader.is_waited_for or loader.is_for_training:
+        values.add(0)
+        if workers >= 4:
+            values.add(workers // 2)
     likeliest = workers
     if loader.is_waited_for:
         cpus = cpus_of_a_rank(report.system)
         # With more than this, the batches that workers make during the warm-up would cover too much of a trial.
         most = min(max(cpus, MOST_WAITING_WORKERS), max(report.steps.warmup, 4))
-        likeliest = min(int(advice.get(setting) or max(2 * workers, min(cpus, 4))), most)
+        usual = max(2 * workers, min(cpus, 4))
+        likeliest = min(int(advice.get(setting) or usual), most)
         values |= {count for count in (*_powers_of_two(most), likeliest) if count > workers}
     yield from _ladder(setting, values, workers, likeliest)
 
 
 def _persistence(loader: _Loader, advice: Settings) -> Iterator[Candidate]:
-    """With short epochs, workers may gain nothing unless they are kept."""
+    """Yield persistent workers. With short epochs, workers may gain nothing unless they are kept."""
     if loader.is_waited_for and loader.restarts and not loader.is_persistent:
         workers = f"{loader.prefix}num_workers"
         needed: Settings = {} if loader.workers else {workers: advice.get(workers, 2)}
@@ -123,7 +150,7 @@ def _persistence(loader: _Loader, advice: Settings) -> Iterator[Candidate]:
 
 def _queue(loader: _Loader, advice: Settings) -> Iterator[Candidate]:
     report = loader.run.report
-    if loader.prefix:
+    if not loader.is_for_training:
         return
     deeper = 2 * int(loader.run.in_force.get("prefetch_factor") or 2)
     # A queue that the warm-up does not drain would look like a gain.

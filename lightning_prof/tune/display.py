@@ -31,7 +31,7 @@ _VERDICTS = {
 
 @contextmanager
 def progress(budget_s: float) -> Iterator[Callable[[int, Order], None]]:
-    """On stderr: one line that is redrawn in a terminal, and elsewhere a line for each trial."""
+    """Show progress on stderr: one line that is redrawn in a terminal, and elsewhere a line for each trial."""
     console = Console(stderr=True)
     columns = (TimeElapsedColumn(), TextColumn(f"of {duration(budget_s)} ·"), TextColumn("{task.description}"))
     with Progress(SpinnerColumn(), *columns, console=console, transient=True, disable=not console.is_terminal) as bar:
@@ -54,8 +54,8 @@ def print_tuning(tuning: Tuning, script: str) -> None:
     screen.listed((trials, f"as it is, {duration(tuning.step_s)} a step"))
     for note in tuning.notes:
         screen.wrapped(note, "Note  ", first_style="yellow")
-    reseeding = [one for one in tuning.left_out if one.outcome == "other_random_numbers"]
-    _left_out(screen, [one for one in tuning.left_out if one not in reseeding])
+    reseeding = [tried for tried in tuning.left_out if tried.outcome == "other_random_numbers"]
+    _left_out(screen, [tried for tried in tuning.left_out if tried not in reseeding])
     _edits(screen, "Faster, but the numbers change. Check your metrics with these", tuning.numeric_changes)
     _edits(screen, "Faster, but with other random numbers, as from another seed", reseeding)
     _edits(screen, "What to edit", tuning.changes)
@@ -75,46 +75,62 @@ def _listed(settings: Settings) -> str:
 
 
 def _gain(of: Gain | Tried) -> str:
-    gain, low, high = (percent or 0.0 for percent in (of.gain_percent, of.low_percent, of.high_percent))
+    gain = of.gain_percent or 0.0
+    low = of.low_percent or 0.0
+    high = of.high_percent or 0.0
     if gain < 0:
         return f"{-gain:.0f}% more time a sample ({-high:.0f}% to {-low:.0f}%)"
     return f"{gain:.0f}% less time a sample ({low:.0f}% to {high:.0f}%)"
 
 
 def _left_out(screen: Screen, entries: list[Tried]) -> None:
-    if entries:
-        screen.gap()
-        screen.wrapped("Left out", style="bold")
-    for one in (one for one in entries if one.outcome != "not_tried"):
-        gain = "" if one.gain_percent is None else f", {_gain(one)}"
-        screen.wrapped(f"{_listed(one.together_with | {one.setting: one.value})}: {_OUTCOMES[one.outcome]}{gain}", "- ")
+    if not entries:
+        return
+    screen.gap()
+    screen.wrapped("Left out", style="bold")
+    untried = []
+    for tried in entries:
+        if tried.outcome == "not_tried":
+            untried.append(tried.setting)
+            continue
+        line = f"{_listed(tried.settings)}: {_OUTCOMES[tried.outcome]}"
+        if tried.gain_percent is not None:
+            line += f", {_gain(tried)}"
+        screen.wrapped(line, "- ")
         # Whether a loser's weights were the same is of no use to anyone.
-        if one.reason and (one.outcome not in ("no_gain", "slower", "too_noisy") or one.reason == NO_TIME):
-            screen.wrapped(one.reason, "  ", "dim")
-    if untried := [one.setting for one in entries if one.outcome == "not_tried"]:
+        has_lost = tried.outcome in ("no_gain", "slower", "too_noisy")
+        if tried.reason and (not has_lost or tried.reason == NO_TIME):
+            screen.wrapped(tried.reason, "  ", "dim")
+    if untried:
         screen.wrapped(f"The budget ran out before {', '.join(untried)}.", "- ")
 
 
 def _edits(screen: Screen, title: str, entries: list[Tried]) -> None:
-    if entries:
-        screen.gap()
-        screen.wrapped(title, style="bold")
-    for number, one in enumerate(entries, 1):
-        weights = {True: ", same weights", False: "", None: ", weights not checked"}[one.same_weights]
-        screen.wrapped(f"{one.setting}={one.value}: {_gain(one)}{weights}", f"{number}. ", "green")
-        if one.place is not None:
-            screen.wrapped(f"{os.path.relpath(one.place.file)}:{one.place.line} in {one.place.function}", "   ", "cyan")
-            screen.wrapped(one.source or "", "     ", "dim")
-        screen.wrapped(" ".join(_sentences(one)), "   ")
+    if not entries:
+        return
+    screen.gap()
+    screen.wrapped(title, style="bold")
+    for number, tried in enumerate(entries, 1):
+        line = f"{tried.setting}={tried.value}: {_gain(tried)}"
+        if tried.same_weights:
+            line += ", same weights"
+        elif tried.same_weights is None:
+            line += ", weights not checked"
+        screen.wrapped(line, f"{number}. ", "green")
+        place = tried.place
+        if place is not None:
+            screen.wrapped(f"{os.path.relpath(place.file)}:{place.line} in {place.function}", "   ", "cyan")
+            screen.wrapped(tried.source or "", "     ", "dim")
+        screen.wrapped(" ".join(_sentences(tried)), "   ")
 
 
-def _sentences(one: Tried) -> Iterator[str]:
-    yield one.edit
-    if one.together_with:
-        yield f"The gain is that of this and {_listed(one.together_with)} together."
-    if one.on_top_of:
-        yield f"It was measured on top of {_listed(one.on_top_of)}."
-    if one.one_off_s is not None and one.payback_steps is not None:
-        yield f"It takes {duration(one.one_off_s)} to start, which {counted(one.payback_steps, 'step')} pay back."
-    if one.reason and (one.same_weights is not None or one.outcome != "faster"):
-        yield one.reason
+def _sentences(tried: Tried) -> Iterator[str]:
+    yield tried.edit
+    if tried.together_with:
+        yield f"The gain is that of this and {_listed(tried.together_with)} together."
+    if tried.on_top_of:
+        yield f"It was measured on top of {_listed(tried.on_top_of)}."
+    if tried.one_off_s is not None and tried.payback_steps is not None:
+        yield f"It takes {duration(tried.one_off_s)} to start, which {counted(tried.payback_steps, 'step')} pay back."
+    if tried.reason and (tried.same_weights is not None or tried.outcome != "faster"):
+        yield tried.reason

@@ -33,25 +33,44 @@ class Gain:
     @classmethod
     def between(cls, base: Sequence[Measurement], new: Sequence[Measurement]) -> "Gain":
         change = compare([run.report for run in base], [run.report for run in new]).total
-        percents = (change.percent, change.high_percent, change.low_percent)
-        gain, low, high = (round(-(percent or 0.0), 2) for percent in percents)
-        return cls(gain, low, high, len(new))
+        # A gain is a fall in time, so the ends of the interval change places.
+        return cls(
+            gain_percent=_as_gain(change.percent),
+            low_percent=_as_gain(change.high_percent),
+            high_percent=_as_gain(change.low_percent),
+            pairs=len(new),
+        )
 
     def judgement(self, is_likely: bool) -> Judgement | None:
-        """None while another pair is worth its time. What `is_likely` to help is not dropped for one poor run."""
+        """The verdict, or None while another pair is worth its time.
+
+        What `is_likely` to help is not dropped for one poor run.
+        """
         margin = self.gain_percent - self.low_percent
-        if self.low_percent > _LEAST_GAIN.get(self.pairs, _WORTH_AN_EDIT) and self.gain_percent > _WIDENING * margin:
+        least_gain = _LEAST_GAIN.get(self.pairs, _WORTH_AN_EDIT)
+        if self.low_percent > least_gain and self.gain_percent > _WIDENING * margin:
             return "faster"
-        if self.pairs == 1:
-            has_lost = self.high_percent < -_NOT_TO_BE_MISSED if is_likely else self.gain_percent < _WORTH_AN_EDIT
+        if self.pairs == 1 and is_likely:
+            has_lost = self.high_percent < -_NOT_TO_BE_MISSED
+        elif self.pairs == 1:
+            has_lost = self.gain_percent < _WORTH_AN_EDIT
         else:
             has_lost = self.gain_percent < 2 * _WORTH_AN_EDIT and self.unproven() != "too_noisy"
-        return self.unproven() if has_lost or self.pairs >= _MOST_PAIRS else None
+        if has_lost or self.pairs >= _MOST_PAIRS:
+            return self.unproven()
+        return None
 
     def unproven(self) -> Judgement:
+        """The verdict on a change that has not been shown to be faster."""
         if self.high_percent < 0:
             return "slower"
-        return "no_gain" if self.high_percent < _NOT_TO_BE_MISSED or self.gain_percent < 0 else "too_noisy"
+        if self.high_percent < _NOT_TO_BE_MISSED or self.gain_percent < 0:
+            return "no_gain"
+        return "too_noisy"
+
+
+def _as_gain(percent_more_time: float | None) -> float:
+    return round(-(percent_more_time or 0.0), 2)
 
 
 def one_off_cost(base: Sequence[Measurement], new: Sequence[Measurement]) -> tuple[float, int] | None:
@@ -61,11 +80,15 @@ def one_off_cost(base: Sequence[Measurement], new: Sequence[Measurement]) -> tup
     saved_s = step_s * (1 - change.new_s / change.base_s)
     # Only the first run pays in full, as the later ones find its cache.
     seconds = new[0].warmed_up_s - median(run.warmed_up_s for run in base) + saved_s * new[0].report.steps.warmup
-    return (round(seconds, 2), round(seconds / saved_s)) if seconds >= _LEAST_ONE_OFF_S and saved_s > 0 else None
+    if seconds >= _LEAST_ONE_OFF_S and saved_s > 0:
+        return round(seconds, 2), round(seconds / saved_s)
+    return None
 
 
 def seconds_a_step(run: Measurement) -> float:
-    """With its share of what happens between steps."""
-    comparison, steps = compare(run.report, run.report), run.report.steps
-    samples = (steps.samples_per_step or 1) * run.report.system.world_size if comparison.unit == "sample" else 1
+    """The time of one step, with its share of what happens between steps."""
+    comparison = compare(run.report, run.report)
+    if comparison.unit != "sample":
+        return comparison.total.base_s
+    samples = (run.report.steps.samples_per_step or 1) * run.report.system.world_size
     return comparison.total.base_s * samples

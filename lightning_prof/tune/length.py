@@ -16,16 +16,31 @@ def probe_seconds(budget_s: float) -> float:
 
 
 def has_probed_enough(steps: int, updates: int, epoch_starts: Sequence[int], share_of_time: float) -> bool:
-    """Short epochs are taken whole, so that validation and a loader's restarts weigh what they do in the real run."""
+    """Whether the probe may stop.
+
+    Short epochs are taken whole, so that validation and a loader's restarts weigh what they do in the real run.
+    """
     if share_of_time >= _LONGEST:
         return steps >= LEAST_STEPS
-    is_between_epochs = len(epoch_starts) >= _ENOUGH_EPOCHS and epoch_starts[-1] == steps - 1
-    return share_of_time >= 1 and updates >= 2 and (is_between_epochs if epoch_starts else steps >= _ENOUGH_STEPS)
+    if share_of_time < 1 or updates < 2:
+        return False
+    if not epoch_starts:
+        return steps >= _ENOUGH_STEPS
+    return len(epoch_starts) >= _ENOUGH_EPOCHS and epoch_starts[-1] == steps - 1
 
 
 def steps_and_warmup(probe: Measurement) -> tuple[int, int]:
-    """The warm-up is long, since workers fill their queue during start-up, and those batches would seem to be free."""
-    # A trial must stop inside the loop, and a plain loop's last step shows its end only after the script's.
-    steps = probe.report.steps.count - (probe.ending == "script_ended")
-    whole_epochs = (start for start in probe.epoch_starts if steps / 5 <= start <= steps / 2)
-    return steps, max(next(whole_epochs, steps // 4), _LEAST_WARMUP_STEPS)
+    """The steps of each later trial, and how many of them are warm-up.
+
+    The warm-up is long, since workers fill their queue during start-up, and those batches would seem to be free.
+    """
+    steps = probe.report.steps.count
+    if probe.ending == "script_ended":
+        # A trial must stop inside the loop, and a plain loop's last step shows its end only after the script's.
+        steps -= 1
+    warmup = steps // 4
+    for start in probe.epoch_starts:
+        if steps / 5 <= start <= steps / 2:
+            warmup = start  # whole epochs, where they are of about that length
+            break
+    return steps, max(warmup, _LEAST_WARMUP_STEPS)

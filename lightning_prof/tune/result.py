@@ -25,6 +25,8 @@ Outcome = Literal[
 
 @dataclass
 class Tried:
+    """A value of one setting, and what its trials showed."""
+
     setting: str
     value: Value
     outcome: Outcome = "not_tried"
@@ -43,6 +45,11 @@ class Tried:
     edit: str = ""
 
     @property
+    def settings(self) -> Settings:
+        """The setting, and those that were tried as one with it."""
+        return self.together_with | {self.setting: self.value}
+
+    @property
     def is_numeric(self) -> bool:
         """Whether it is expected to change the numbers. Other threads may or may not round differently."""
         return self.setting in NUMERIC or (self.setting == "torch_threads" and self.same_weights is False)
@@ -50,6 +57,8 @@ class Tried:
 
 @dataclass
 class Tuning:
+    """The result of a search."""
+
     verdict: Literal["helped", "nothing_helped", "too_noisy", "unfinished"] = "unfinished"
     changes: list[Tried] = field(default_factory=list)
     together: Gain | None = None

@@ -12,13 +12,18 @@ from lightning_prof.tune.messages import Measurement, Order, Settings, TrialFail
 Launch = Callable[[Order, float], Measurement | TrialFailure]
 
 _SLOWEST_TRIAL = 2.5  # times the script's own time for its steps, after which a trial has lost
-_HUNG_AFTER = (3, 20.0)  # times the length of the script's own trial, and seconds more
+# A trial has hung after so many times the length of the script's own trial, and so many seconds more.
+_HUNG_FACTOR = 3
+_HUNG_EXTRA_S = 20.0
 _FRESH_TRIALS = 3
 
 
 class TrialError(Exception):
+    """A trial failed, ran out of memory or hung."""
+
     def __init__(self, failure: TrialFailure) -> None:
-        self.outcome, self.reason = failure.outcome, masked_text(failure.reason, limit=1000)
+        self.outcome = failure.outcome
+        self.reason = masked_text(failure.reason, limit=1000)
 
 
 class OutOfTimeError(Exception):
@@ -26,6 +31,8 @@ class OutOfTimeError(Exception):
 
 
 class Trials:
+    """Runs trials within a budget of time."""
+
     def __init__(
         self,
         launch: Launch,
@@ -35,7 +42,10 @@ class Trials:
     ) -> None:
         self.count = 0
         self.order = Order(seconds=probe_seconds(budget_s))
-        self._launch, self._budget_s, self._announce, self._clock = launch, budget_s, announce, clock
+        self._launch = launch
+        self._budget_s = budget_s
+        self._announce = announce
+        self._clock = clock
         self._began = clock()
         self._history: list[tuple[Settings, Measurement]] = []
         self._probe_s = self._shortest_s = 0.0
@@ -56,7 +66,7 @@ class Trials:
             reason = f"It trained for {probe.report.steps.count} steps, and a trial needs {LEAST_STEPS}."
             raise TrialError(TrialFailure("failed", reason))
         seconds = max(_SLOWEST_TRIAL * seconds_a_step(probe) * steps, self.order.seconds or 0.0)
-        self.order = Order({}, steps, warmup_steps, seconds, probe.sites)
+        self.order = Order(steps=steps, warmup_steps=warmup_steps, seconds=seconds, sites=probe.sites)
         return probe
 
     def run(self, settings: Settings, may_give_up: bool = False, pins_randomness: bool = False) -> Measurement:
@@ -64,13 +74,14 @@ class Trials:
             raise OutOfTimeError
         seconds = self.order.seconds if may_give_up else None
         order = replace(self.order, settings=settings, seconds=seconds, pins_randomness=pins_randomness)
-        factor, more_s = _HUNG_AFTER
+        limit_s = _HUNG_FACTOR * self._probe_s + _HUNG_EXTRA_S
+        if settings.get("compile"):
+            limit_s = self._budget_s
         began = self.elapsed_s
-        run = self._run(order, self._budget_s if settings.get("compile") else factor * self._probe_s + more_s)
+        run = self._run(order, limit_s)
         if run.ending == "script_ended" or not run.report.steps.timed:
-            raise TrialError(
-                TrialFailure("failed", f"Training ended after {run.report.steps.count} of {order.steps} steps.")
-            )
+            reason = f"Training ended after {run.report.steps.count} of {order.steps} steps."
+            raise TrialError(TrialFailure("failed", reason))
         if run.ending == "stopped" and not pins_randomness:
             self._shortest_s = min(self._shortest_s, self.elapsed_s - began)
             self._history.append((settings, run))
@@ -83,7 +94,9 @@ class Trials:
         answer = self._launch(order, min(limit_s, left_s))
         if isinstance(answer, Measurement):
             return answer
-        raise OutOfTimeError if answer.outcome == "timed_out" and left_s <= limit_s else TrialError(answer)
+        if answer.outcome == "timed_out" and left_s <= limit_s:
+            raise OutOfTimeError
+        raise TrialError(answer)
 
     def all_with(self, settings: Settings) -> list[Measurement]:
         return [run for its_settings, run in self._history if its_settings == settings]
