@@ -1,1 +1,1 @@
-"""Estimates the memory and speed of a run before it starts. `estimator.py` is the place to begin reading."""
+"""Estimates the memory and speed of a run before it starts. `api.py` is the place to begin reading."""

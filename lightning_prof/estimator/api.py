@@ -10,7 +10,7 @@ from torch import nn
 
 from lightning_prof._errors import InputError
 from lightning_prof._secrets import masked
-from lightning_prof.estimator.display import caveats
+from lightning_prof.estimator import caveats
 from lightning_prof.estimator.figures import GpuFit, Memory, Range
 from lightning_prof.estimator.huggingface.config import read_hf_config
 from lightning_prof.estimator.result import Estimate
@@ -60,10 +60,12 @@ def estimate(
     """
     module = getattr(module, "_orig_mod", module)  # inside torch.compile's wrapper
     is_overridden = lightning_of(module).utilities.model_helpers.is_overridden
-    target = _target(gpu)
+    target, gpu_source = _target(gpu)
     given = None if batch_size is None else whole_number("batch_size", batch_size)
     samples = Batch.of(batch, given)
-    validation = samples if validation_batch is None or validation_batch is False else Batch.of(validation_batch)
+    validation = samples
+    if validation_batch is not None and validation_batch is not False:
+        validation = Batch.of(validation_batch)
     if samples.axis and samples.axis.dimension and validation.axis:  # time comes first in both
         validation = Batch(validation.contents, samples.axis.count_samples(validation.contents), samples.axis)
     setup = Setup(
@@ -78,17 +80,7 @@ def estimate(
     notes = []
     if given not in (None, samples.size):
         notes = [f"The batch size of {given:,}: the first tensor's {samples.size:,} rows are taken as the samples."]
-    return _estimate(job, setup, *target, notes=notes)
-
-
-def _tokens_per_sample(batch: Batch, looked_up: int) -> float:
-    """From `input_ids`, or else from a first tensor of ids that an embedding took whole or shifted by one."""
-    ids = batch.contents.get("input_ids") if isinstance(batch.contents, Mapping) else None
-    if not isinstance(ids, torch.Tensor):
-        ids = next(tensor for tensor in tensors_of(batch.contents) if tensor.dim())
-        if ids.dim() != 2 or ids.is_floating_point() or not 1 < looked_up >= ids.numel() // batch.size - 1:
-            return 0
-    return ids.numel() / batch.size
+    return _estimate(job, setup, target, gpu_source, notes=notes)
 
 
 def estimate_hf(config: Mapping[str, Any], gpu: str | None = None) -> Estimate:
@@ -96,18 +88,19 @@ def estimate_hf(config: Mapping[str, Any], gpu: str | None = None) -> Estimate:
     from lightning_prof.estimator.huggingface.model import HfModel
 
     job = read_hf_config(config)
-    target = _target(job.gpu if gpu is None else gpu)
+    target, gpu_source = _target(job.gpu if gpu is None else gpu)
     with isolated():
         model = HfModel(job.model, job.seq_len)
+        notes = []
         too_long = ""
-        if model.context_length and job.seq_len > model.context_length > 0:
+        if model.context_length and 0 < model.context_length < job.seq_len:
             too_long = f"seq_len {job.seq_len:,} is beyond the model's {model.context_length:,} positions"
-        notes = [f"Whether the model can run at all: {too_long}."] if too_long else []
+            notes.append(f"Whether the model can run at all: {too_long}.")
         if getattr(model.config, "quantization_config", None):
             notes.append("The quantization_config in config.json: set quantization to estimate a quantized run.")
         training = TrainingJob(job.model, model.module, Batch(model.batch()))
         try:
-            result = _estimate(training, job.setup, *target, auto_batch_size=job.auto_batch_size, notes=notes)
+            result = _estimate(training, job.setup, target, gpu_source, job.auto_batch_size, notes)
         except InputError as error:
             if too_long and error.__cause__:  # the model itself failed
                 raise InputError(f"{too_long}. Lower seq_len.") from error
@@ -122,23 +115,52 @@ def _target(name: str | None) -> tuple[Gpu | None, str]:
         return Gpu(_CPU, psutil.virtual_memory().total), "named"
     if name is not None:
         return named_gpu(str(name)), "named"
-    if (device := current_gpu()) is None:
+    device = current_gpu()
+    if device is None:
         return None, "assumed"
     known = find_gpu(device.name()) or Gpu(device.name(), 0)
     return replace(known, memory_bytes=device.total_bytes()), "detected"
 
 
+def _tokens_per_sample(batch: Batch, looked_up: int) -> float:
+    """The tokens in a sample, or 0 for a batch that is not text.
+
+    They are its `input_ids`, or else a first tensor of ids that an embedding took whole or shifted by one.
+    """
+    if isinstance(batch.contents, Mapping):
+        ids = batch.contents.get("input_ids")
+        if isinstance(ids, torch.Tensor):
+            return ids.numel() / batch.size
+    first = next(tensor for tensor in tensors_of(batch.contents) if tensor.dim())
+    if first.dim() != 2 or first.is_floating_point():
+        return 0
+    if looked_up <= 1 or looked_up < first.numel() // batch.size - 1:
+        return 0
+    return first.numel() / batch.size
+
+
 def _fit_on(
     gpu: Gpu, trace: Trace, used: Footprint, setup: Setup, tokens_per_sample: float
-) -> tuple[GpuFit, list[str]]:
-    """With the reason, if there is no speed to give."""
+) -> tuple[GpuFit, str | None]:
+    """The verdict and the speed on one GPU, and the reason if there is no speed to give."""
     verdict = used.verdict(gpu.memory_bytes)
     try:
         samples = samples_per_second(trace, setup, gpu)
     except NoSpeedError as error:
-        return GpuFit(gpu.name, gpu.memory_bytes, None, None, verdict), [f"Speed: {error}."]
-    tokens = Range(samples.low * tokens_per_sample, samples.high * tokens_per_sample) if tokens_per_sample else None
-    return GpuFit(gpu.name, gpu.memory_bytes, samples, tokens, verdict), []
+        return GpuFit(gpu.name, gpu.memory_bytes, None, None, verdict), f"Speed: {error}."
+    tokens = None
+    if tokens_per_sample:
+        tokens = Range(samples.low * tokens_per_sample, samples.high * tokens_per_sample)
+    return GpuFit(gpu.name, gpu.memory_bytes, samples, tokens, verdict), None
+
+
+def _gpus_that_fit(trace: Trace, used: Footprint, setup: Setup, tokens_per_sample: float) -> list[GpuFit]:
+    fits = []
+    for gpu in all_gpus():
+        if used.fits(gpu.memory_bytes) and _can_run(gpu, setup):
+            fit, _ = _fit_on(gpu, trace, used, setup, tokens_per_sample)
+            fits.append(fit)
+    return fits
 
 
 def _can_run(gpu: Gpu, setup: Setup) -> bool:
@@ -149,28 +171,34 @@ def _estimate(
     job: TrainingJob,
     setup: Setup,
     gpu: Gpu | None,
-    source: str,
+    gpu_source: str,
     auto_batch_size: bool = False,
     notes: Sequence[str] = (),
 ) -> Estimate:
     cuda = gpu is None or gpu.name != _CPU
-    planner, left_out = Planner(job, cuda), list(notes)
+    planner = Planner(job, cuda)
+    left_out = list(notes)
     recommended = planner.largest_batch_size(setup, gpu.memory_bytes) if gpu else None
     if auto_batch_size:
         setup = replace(setup, batch_size=recommended or 1)
-        left_out += [] if gpu else ["batch_size: auto needs a GPU to fill, so these figures are for a batch of 1."]
-    trace, used = planner.trace(setup), planner.bounded_footprint(setup)
-    verdict = used.verdict(gpu.memory_bytes) if gpu else None
+        if gpu is None:
+            left_out.append("batch_size: auto needs a GPU to fill, so these figures are for a batch of 1.")
+    trace = planner.trace(setup)
+    used = planner.bounded_footprint(setup)
     tokens = _tokens_per_sample(job.batch, trace.looked_up // setup.batch_size)
-
-    speed, no_speed = _fit_on(gpu, trace, used, setup, tokens) if gpu else (None, [])
-    left_out += no_speed
     if tokens:
         left_out.insert(0, f"Samples of more than {tokens:,.0f} tokens, which is the length that was traced.")
-    if gpu and not _can_run(gpu, setup):
-        left_out.append(f"Whether it runs at all: {gpu.name} has no bf16 units. Use 16-mixed or 16-true on it.")
-    large_enough = [each for each in all_gpus() if cuda and used.fits(each.memory_bytes)]
-    remedies = planner.remedies(setup, gpu, recommended) if gpu and verdict != "fits" else []
+
+    fit = None
+    remedies = []
+    if gpu is not None:
+        fit, why_no_speed = _fit_on(gpu, trace, used, setup, tokens)
+        if why_no_speed:
+            left_out.append(why_no_speed)
+        if not _can_run(gpu, setup):
+            left_out.append(f"Whether it runs at all: {gpu.name} has no bf16 units. Use 16-mixed or 16-true on it.")
+        if fit.verdict != "fits":
+            remedies = planner.remedies(setup, gpu, recommended)
 
     result = Estimate(
         model=job.name,
@@ -181,23 +209,23 @@ def _estimate(
         devices=setup.devices,
         strategy=setup.strategy if setup.devices > 1 else None,
         gpu=gpu.name if gpu else None,
-        gpu_source=source,
+        gpu_source=gpu_source,
         capacity_bytes=gpu.memory_bytes if gpu else None,
         memory=Memory(*used.largest.values()),
         memory_at_peak=Memory(*used.at_peak.values()),
         peak_bytes=used.peak_bytes,
         allowance_bytes=used.allowance_bytes,
         flops_per_step=trace.flops,
-        samples_per_s=speed.samples_per_s if speed else None,
-        tokens_per_s=speed.tokens_per_s if speed else None,
+        samples_per_s=fit.samples_per_s if fit else None,
+        tokens_per_s=fit.tokens_per_s if fit else None,
         fits=used.fits(gpu.memory_bytes) if gpu else None,
         recommended_batch_size=recommended,
-        gpus=[_fit_on(each, trace, used, setup, tokens)[0] for each in large_enough if _can_run(each, setup)],
+        gpus=_gpus_that_fit(trace, used, setup, tokens) if cuda else [],
         remedies=remedies,
         traced=list(caveats.traced(trace, setup, planner)),
         modelled=list(caveats.modelled(trace, setup, planner, used)),
         left_out=[*caveats.left_out(trace, setup, cuda), *left_out, *planner.problems],
         peak_range_bytes=Range(used.low_bytes, used.high_bytes),
-        verdict=verdict,
+        verdict=fit.verdict if fit else None,
     )
     return masked(result)

@@ -13,6 +13,8 @@ class Range(NamedTuple):
 
 @dataclass(frozen=True)
 class Memory:
+    """Memory by what it holds."""
+
     weights_bytes: int
     lora_bytes: int
     gradients_bytes: int

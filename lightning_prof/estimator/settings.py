@@ -13,6 +13,8 @@ MAX_BATCH_SIZE = 2**20
 
 @dataclass(frozen=True)
 class Lora:
+    """The options of peft's LoraConfig that affect memory."""
+
     r: int = 16
     dropout: float = 0.0
     target_modules: tuple[str, ...] | str | None = None  # None: peft's choice for the architecture
@@ -21,6 +23,8 @@ class Lora:
 
 @dataclass(frozen=True)
 class Setup:
+    """How a step is run."""
+
     batch_size: int
     precision: str = "32-true"
     devices: int = 1
@@ -34,7 +38,7 @@ class Setup:
 
 
 def whole_number(key: str, value: Any, most: int = MAX_BATCH_SIZE) -> int:
-    """`4`, `4.0` and `"4"` are all 4."""
+    """Check that a setting is a whole number from 1 to `most`. `4`, `4.0` and `"4"` are all 4."""
     try:
         number = float("nan") if isinstance(value, bool) else float(value)
     except (TypeError, ValueError, OverflowError):
@@ -45,18 +49,21 @@ def whole_number(key: str, value: Any, most: int = MAX_BATCH_SIZE) -> int:
 
 
 def one_of(key: str, value: Any, known: Iterable[str]) -> str:
-    known, text = list(known), str(value).strip().lower()
+    known = list(known)
+    text = str(value).strip().lower()
     if text not in known:
         raise InputError(f"{key} is {value!r}, but must be one of {', '.join(known)}.{did_you_mean(text, known)}")
     return text
 
 
 def checked_precision(value: Any) -> str:
-    return one_of("precision", _SHORT_PRECISIONS.get(str(value).strip().lower().removesuffix(".0"), value), _PRECISIONS)
+    text = str(value).strip().lower().removesuffix(".0")
+    return one_of("precision", _SHORT_PRECISIONS.get(text, value), _PRECISIONS)
 
 
 def checked_strategy(value: Any) -> str:
-    """Lightning's variants, such as ddp_spawn, hold the same tensors as ddp."""
     text = str(value).strip().lower()
-    is_ddp = value is None or text == "auto" or text.startswith("ddp_")
-    return "ddp" if is_ddp else one_of("strategy", value, ("ddp", "fsdp"))
+    # Lightning's variants, such as ddp_spawn, hold the same tensors as ddp.
+    if value is None or text == "auto" or text.startswith("ddp_"):
+        return "ddp"
+    return one_of("strategy", value, ("ddp", "fsdp"))

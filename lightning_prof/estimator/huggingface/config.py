@@ -29,6 +29,8 @@ _QUANTIZATIONS = {"false": "none", "no": "none", "int8": "8bit", "8-bit": "8bit"
 
 @dataclass(frozen=True)
 class HfJob:
+    """A short config, checked."""
+
     model: str
     seq_len: int
     setup: Setup
@@ -37,15 +39,20 @@ class HfJob:
 
 
 def _with_defaults(given: Mapping[Any, Any], defaults: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    for key in given:
+    values = dict(defaults)
+    for key, value in given.items():
         if key not in defaults:
             hint = did_you_mean(str(key).lower(), defaults) or f" The keys are {', '.join(defaults)}."
-            raise InputError(f"unknown key {f'{prefix}{key}'!r}.{hint}")
-    return {**defaults, **{key: value for key, value in given.items() if value is not None}}
+            name = f"{prefix}{key}"
+            raise InputError(f"unknown key {name!r}.{hint}")
+        if value is not None:
+            values[key] = value
+    return values
 
 
 def _flag(key: str, value: Any) -> bool:
-    if (text := str(value).strip().lower()) not in _YES + _NO:
+    text = str(value).strip().lower()
+    if text not in _YES + _NO:
         raise InputError(f"{key} is {value!r}, but must be true or false.")
     return text in _YES
 
@@ -61,31 +68,33 @@ def _number(key: str, value: Any, below: float) -> float:
 
 def _names(key: str, value: Any) -> tuple[str, ...]:
     names = value.split(",") if isinstance(value, str) else value
-    if (
-        not isinstance(names, Sequence)
-        or not names
-        or not all(isinstance(name, str) and name.strip() for name in names)
-    ):
-        raise InputError(f"{key} is {value!r}, but must be a list of layer names, such as [q_proj, v_proj].")
-    return tuple(name.strip() for name in names)
+    if isinstance(names, Sequence) and names and all(isinstance(name, str) and name.strip() for name in names):
+        return tuple(name.strip() for name in names)
+    raise InputError(f"{key} is {value!r}, but must be a list of layer names, such as [q_proj, v_proj].")
 
 
 def _lora(value: Any) -> Lora | None:
     if not isinstance(value, Mapping):
-        if str(value).strip().lower() not in ("none", *_NO, *_YES):
-            raise InputError(f"lora is {value!r}, but must be settings such as {{r: 16}}, or left out.")
-        return Lora() if str(value).strip().lower() in _YES else None
+        text = str(value).strip().lower()
+        if text in _YES:
+            return Lora()
+        if text in _NO or text == "none":
+            return None
+        raise InputError(f"lora is {value!r}, but must be settings such as {{r: 16}}, or left out.")
     # peft spells two of them lora_alpha and lora_dropout.
-    lora = _with_defaults(
-        {str(key).removeprefix("lora_"): item for key, item in value.items()}, _LORA_DEFAULTS, "lora."
-    )
+    given = {str(key).removeprefix("lora_"): item for key, item in value.items()}
+    lora = _with_defaults(given, _LORA_DEFAULTS, "lora.")
     _number("lora.alpha", lora["alpha"], 1e6)  # it scales the update, and takes no memory
-    targets, saved = lora["target_modules"], lora["modules_to_save"]
-    targets = None if targets is None else _names("lora.target_modules", targets)
+    targets = lora["target_modules"]
+    if targets is not None:
+        targets = _names("lora.target_modules", targets)
+    if targets == ("all-linear",):
+        targets = "all-linear"
+    saved = lora["modules_to_save"]
     return Lora(
         r=whole_number("lora.r", lora["r"]),
         dropout=_number("lora.dropout", lora["dropout"], 1),
-        target_modules="all-linear" if targets == ("all-linear",) else targets,
+        target_modules=targets,
         modules_to_save=_names("lora.modules_to_save", saved) if saved else (),
     )
 
@@ -93,9 +102,9 @@ def _lora(value: Any) -> Lora | None:
 def read_hf_config(given: Mapping[str, Any]) -> HfJob:
     config = _with_defaults(given, _DEFAULTS)
     if not isinstance(config["model"], str) or not config["model"].strip():
+        found = "missing" if config["model"] is None else repr(config["model"])
         raise InputError(
-            "model must be a hub id, a folder with config.json, or a LightningModule's class_path, but is"
-            f" {'missing' if config['model'] is None else repr(config['model'])}."
+            f"model must be a hub id, a folder with config.json, or a LightningModule's class_path, but is {found}."
         )
     if config["seq_len"] is None:
         raise InputError("seq_len is missing. Give the number of tokens in a sample, such as seq_len: 2048.")

@@ -36,7 +36,8 @@ def _config_path(model: str) -> Path:
     path = Path(model).expanduser()
     if path.exists():
         return path / "config.json" if path.is_dir() else path
-    hub, errors = _library("huggingface_hub"), _library("huggingface_hub.errors")
+    hub = _library("huggingface_hub")
+    errors = _library("huggingface_hub.errors")
     try:
         if not isinstance(hub.try_to_load_from_cache(model, "config.json"), str):
             hub.get_hf_file_metadata(hub.hf_hub_url(model, "config.json"))  # fails at once, where a download retries
@@ -52,7 +53,7 @@ def _config_path(model: str) -> Path:
 
 
 def _read_config(model: str) -> tuple[Any, bool]:
-    """With whether the file asks for a head of its own, which some config classes overrule."""
+    """The model's config, and whether the file asks for an untied head, which some config classes overrule."""
     transformers = _library("transformers")
     path = _config_path(model)
     try:
@@ -87,10 +88,13 @@ def _task(config: Any) -> str:
     """What the checkpoint was trained for, if its config says, and otherwise language modelling."""
     transformers = _library("transformers")
     possible = [task for task in _TASKS if type(config) in getattr(transformers, f"AutoModelFor{task}")._model_mapping]
-    named = [task for task in possible if any(name.endswith(task) for name in config.architectures or ())]
+    for task in possible:
+        if any(name.endswith(task) for name in config.architectures or ()):
+            return task
     usual = ("Seq2SeqLM",) if config.is_encoder_decoder else ("MaskedLM", "CausalLM")
-    if task := next((task for task in (*named, *usual) if task in possible), None):
-        return task
+    for task in usual:
+        if task in possible:
+            return task
     raise InputError(
         f"model: {config.model_type} is not a text model, so seq_len does not describe its batch."
         " Pass its LightningModule and a batch to lightning_prof.estimate."
@@ -100,16 +104,20 @@ def _task(config: Any) -> str:
 class _FineTune(LightningModule):
     def __init__(self, model: torch.nn.Module, optimizer: str) -> None:
         super().__init__()
-        self.model, self.optimizer_name = model, optimizer
+        self.model = model
+        self.optimizer_name = optimizer
 
     def training_step(self, batch: dict[str, torch.Tensor]) -> Any:
         return self.model(**batch).loss
 
     def configure_optimizers(self) -> Any:
-        return make_optimizer(self.optimizer_name, [each for each in self.parameters() if each.requires_grad])
+        trainable = [parameter for parameter in self.parameters() if parameter.requires_grad]
+        return make_optimizer(self.optimizer_name, trainable)
 
 
 class HfModel:
+    """A model on the meta device, from which a module is made for each setup."""
+
     def __init__(self, name: str, seq_len: int) -> None:
         self.config, is_untied = _read_config(name)
         self.task = _task(self.config)
@@ -134,8 +142,8 @@ class HfModel:
         ids = torch.full((1, self.seq_len), 3)  # any token that does not pad
         if "Bart" in type(self.config).__name__:
             ids[:, -1] = self.config.eos_token_id  # its classifier reads the state there
-        per_sample = self.task == "SequenceClassification"
-        return {"input_ids": ids, "labels": torch.zeros((1,) if per_sample else ids.shape, dtype=torch.long)}
+        labels_shape = (1,) if self.task == "SequenceClassification" else ids.shape
+        return {"input_ids": ids, "labels": torch.zeros(labels_shape, dtype=torch.long)}
 
     def module(self, setup: Setup) -> LightningModule:
         if setup.lora is not None and setup.lora not in self._models:
@@ -143,7 +151,8 @@ class HfModel:
         return _FineTune(self._models[setup.lora], setup.optimizer or "adamw")
 
     def _with_lora(self, lora: Lora) -> Any:
-        peft, model = _library("peft"), copy.deepcopy(self._models[None])
+        peft = _library("peft")
+        model = copy.deepcopy(self._models[None])
         layers = [name for name, _ in model.named_modules()]
         targets = lora.target_modules if isinstance(lora.target_modules, tuple) else ()
         # peft ignores a misspelt name as long as another one matches.

@@ -1,6 +1,7 @@
 """Optimizers by name, for a Hugging Face config."""
 
 import inspect
+import math
 import re
 from collections.abc import Callable
 from functools import partial
@@ -23,16 +24,23 @@ class _EightBit(torch.optim.Optimizer):
     def step(self, closure: Any = None) -> Any:
         loss = closure()
         with torch.no_grad():
-            for parameter in (each for group in self.param_groups for each in group["params"] if each.grad is not None):
-                count, state = parameter.numel(), self.state[parameter]
-                for index in range(0 if state else self.states):
-                    # Tensors of under 4,096 values keep their state in fp32.
-                    size = 4 * count if count < 4096 else count + 4 * -(-count // 256)
-                    state[index] = parameter.new_empty(size, dtype=torch.uint8)
-                # One kernel reads the gradient, and reads and writes the weight and its state.
-                torch._foreach_add_([parameter], [parameter.grad])
-                torch._foreach_add_(list(state.values()), 1)
+            for group in self.param_groups:
+                for parameter in group["params"]:
+                    if parameter.grad is not None:
+                        self._update(parameter, parameter.grad)
         return loss
+
+    def _update(self, parameter: torch.Tensor, gradient: torch.Tensor) -> None:
+        state = self.state[parameter]
+        if not state:
+            count = parameter.numel()
+            # Tensors of under 4,096 values keep their state in fp32.
+            size = 4 * count if count < 4096 else count + 4 * math.ceil(count / 256)
+            for index in range(self.states):
+                state[index] = parameter.new_empty(size, dtype=torch.uint8)
+        # One kernel reads the gradient, and reads and writes the weight and its state.
+        torch._foreach_add_([parameter], [gradient])
+        torch._foreach_add_(list(state.values()), 1)
 
 
 def _known() -> dict[str, Callable[[Any], torch.optim.Optimizer]]:
@@ -43,14 +51,18 @@ def _known() -> dict[str, Callable[[Any], torch.optim.Optimizer]]:
             known[name.lower()] = make
             if "fused" in inspect.signature(kind).parameters:
                 known[f"{name.lower()}_fused"] = partial(make, fused=True)
-    return known | {f"{name}_8bit": partial(_EightBit, states=states) for name, states in _8BIT_STATES.items()}
+    for name, states in _8BIT_STATES.items():
+        known[f"{name}_8bit"] = partial(_EightBit, states=states)
+    return known
 
 
 def checked_optimizer(value: Any) -> str:
     """The name as `_known` has it. `AdamW8bit`, `fused_adamw` and transformers' `adamw_torch_fused` are understood."""
     text = str(value).lower().replace("8-bit", "8bit")
     name = re.sub(r"torch|optim|bnb|paged|fused|8bit|[\W_]", "", text)
-    name += "".join(f"_{form}" for form in ("fused", "8bit") if form in text)
+    for form in ("fused", "8bit"):
+        if form in text:
+            name += f"_{form}"
     if name not in _known():
         raise InputError(
             f"optimizer is {value!r}, which is not known.{did_you_mean(name, _known())} Give one of torch's by name,"

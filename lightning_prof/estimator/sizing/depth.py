@@ -21,27 +21,40 @@ _WORTHWHILE_DEPTH = 12
 def deepest_stacks(module: nn.Module) -> list[list[nn.Module]]:
     """The blocks of the longest list, and of any other as long, such as a decoder's beside an encoder's."""
     blocks = set(repeated_blocks(module))
-    stacks = [[child for child in part.children() if child in blocks] for part in module.modules()]
+    stacks = []
+    for parent in module.modules():
+        stacks.append([child for child in parent.children() if child in blocks])
     depth = max(_WORTHWHILE_DEPTH, *map(len, stacks))
     return [stack for stack in stacks if len(stack) == depth]
 
 
 def _common_length(first: list[str], second: list[str]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((index for index, (one, other) in pairs if one != other), min(len(first), len(second)))
+    """The length of the lists' common beginning."""
+    for index, (name, other) in enumerate(zip(first, second, strict=False)):
+        if name != other:
+            return index
+    return min(len(first), len(second))
 
 
 def _matching_moments(shallow: Trace, deeper: Trace) -> list[NDArray[np.int64]]:
     """For each stage, two rows: moments of one trace, and the same moments of the other."""
-    spans = [pairwise([*each.stage_starts, len(each.operators)]) for each in (shallow, deeper)]
-    totals = [np.sum(list(each.timelines.values()), axis=0) for each in (shallow, deeper)]
+    spans = pairwise([*shallow.stage_starts, len(shallow.operators)])
+    other_spans = pairwise([*deeper.stage_starts, len(deeper.operators)])
+    total = np.sum(list(shallow.timelines.values()), axis=0)
+    other_total = np.sum(list(deeper.timelines.values()), axis=0)
     stages = []
-    for (start, end), (other_start, other_end) in zip(*spans, strict=True):
-        names, other_names = shallow.operators[start:end], deeper.operators[other_start:other_end]
-        pairs = [(start + totals[0][start:end].argmax(), other_start + totals[1][other_start:other_end].argmax())]
-        if names[0] != "optimizer":  # it makes several passes over the parameters, not one
-            head, tail = _common_length(names, other_names), _common_length(names[::-1], other_names[::-1])
-            pairs = [] if head + tail >= len(names) else pairs  # where the runs differ, only their peaks match
+    for (start, end), (other_start, other_end) in zip(spans, other_spans, strict=True):
+        names = shallow.operators[start:end]
+        other_names = deeper.operators[other_start:other_end]
+        peaks = (start + total[start:end].argmax(), other_start + other_total[other_start:other_end].argmax())
+        pairs = []
+        if names[0] == "optimizer":  # it makes several passes over the parameters, not one
+            pairs.append(peaks)
+        else:
+            head = _common_length(names, other_names)
+            tail = _common_length(names[::-1], other_names[::-1])
+            if head + tail < len(names):  # where the runs differ, only their peaks match
+                pairs.append(peaks)
             pairs += [(start + step, other_start + step) for step in range(head)]
             pairs += [(end - step, other_end - step) for step in range(tail, 0, -1)]
         stages.append(np.array(pairs).T)
@@ -52,10 +65,11 @@ def extrapolated(shallow: Trace, deeper: Trace, added: float) -> Trace:
     """The memory at `added` times the way from one trace to the other. The other fields stay those of `deeper`."""
     stages = _matching_moments(shallow, deeper)
     moments, other_moments = np.concatenate(stages, axis=1)
-    timelines = {
-        part: (before[moments] + added * (deeper.timelines[part][other_moments] - before[moments])).astype(np.int64)
-        for part, before in shallow.timelines.items()
-    }
+    timelines = {}
+    for part, timeline in shallow.timelines.items():
+        before = timeline[moments]
+        after = deeper.timelines[part][other_moments]
+        timelines[part] = (before + added * (after - before)).astype(np.int64)
     return replace(
         deeper,
         timelines=timelines,
@@ -66,12 +80,12 @@ def extrapolated(shallow: Trace, deeper: Trace, added: float) -> Trace:
 
 
 def with_more_samples(small: Trace, larger: Trace, added: float, growth: float) -> Trace:
-    """The work is that of `larger`, times `growth`. Rounding to blocks would bend the line, so it is left out."""
+    """The trace of a larger batch. Its memory is extrapolated, and its work is that of `larger` times `growth`."""
+    # Rounding to blocks would bend the line, so it is left out.
     trace = extrapolated(replace(small, timelines=small.unrounded), replace(larger, timelines=larger.unrounded), added)
-    kernels = [
-        one
-        if one.in_optimizer
-        else one._replace(flops=int(one.flops * growth), moved_bytes=int(one.moved_bytes * growth))
-        for one in trace.kernels
-    ]
+    kernels = []
+    for kernel in trace.kernels:
+        if not kernel.in_optimizer:
+            kernel = kernel._replace(flops=int(kernel.flops * growth), moved_bytes=int(kernel.moved_bytes * growth))
+        kernels.append(kernel)
     return replace(trace, kernels=kernels, flops=int(trace.flops * growth), looked_up=int(trace.looked_up * growth))

@@ -1,7 +1,6 @@
 """Turns a trace's allocations into the memory of one device."""
 
 from dataclasses import dataclass
-from itertools import compress
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,6 +31,8 @@ _WIDER = {
 
 @dataclass(frozen=True)
 class Footprint:
+    """The memory that a run takes on one device."""
+
     peak_bytes: int
     allowance_bytes: int
     largest: dict[str, int]  # each part at its own largest
@@ -46,7 +47,11 @@ class Footprint:
 
     def verdict(self, capacity: int) -> Verdict:
         room = capacity - self.allowance_bytes
-        return "fits" if self.high_bytes <= room else "marginal" if self.low_bytes <= room else "does_not_fit"
+        if self.high_bytes <= room:
+            return "fits"
+        if self.low_bytes <= room:
+            return "marginal"
+        return "does_not_fit"
 
 
 def context_bytes(devices: int) -> int:
@@ -55,19 +60,29 @@ def context_bytes(devices: int) -> int:
 
 def _gathered_bytes(trace: Trace) -> int:
     """FSDP holds whole: all that is outside the blocks, the running block and the next, and one unit's gradients."""
-    (rest, _), *blocks = trace.block_bytes
-    return rest + 2 * max((size for size, _ in blocks), default=0) + max(size for _, size in trace.block_bytes)
+    (outside_blocks, _), *blocks = trace.block_bytes
+    largest_block = max((size for size, _ in blocks), default=0)
+    largest_gradients = max(trainable for _, trainable in trace.block_bytes)
+    return outside_blocks + 2 * largest_block + largest_gradients
 
 
 def _doubts(trace: Trace, setup: Setup, cuda: bool, is_real: bool) -> list[str]:
-    has_formula = (
-        setup.devices > 1 or "8bit" in f"{setup.quantization} {setup.optimizer}" or (cuda and trace.is_recurrent)
-    )
-    applies = (setup.quantization == "4bit", has_formula, any(one.is_convolution for one in trace.kernels), is_real)
-    return list(compress(_WIDER, applies))
+    """The keys of `_WIDER` that apply to this run."""
+    doubts = []
+    if setup.quantization == "4bit":
+        doubts.append("4-bit layers")
+    is_8bit = setup.quantization == "8bit" or "8bit" in (setup.optimizer or "")
+    if setup.devices > 1 or is_8bit or (cuda and trace.is_recurrent):
+        doubts.append("a formula")
+    if any(kernel.is_convolution for kernel in trace.kernels):
+        doubts.append("scratch space in convolutions")
+    if is_real:
+        doubts.append("sizes from real steps")
+    return doubts
 
 
 def footprint(trace: Trace, setup: Setup, cuda: bool, is_real: bool) -> Footprint:
+    """The memory of one device. `is_real` says that the trace is of real steps, and not of tensors without values."""
     parts = {part: timeline.copy() for part, timeline in trace.timelines.items()}
     if setup.devices > 1 and setup.strategy == "fsdp":
         for part in _SHARDED:
@@ -80,19 +95,22 @@ def footprint(trace: Trace, setup: Setup, cuda: bool, is_real: bool) -> Footprin
     total = np.sum(list(parts.values()), axis=0)
     moment = int(total.argmax())
     resident = sum(int(parts[part].max()) for part in _RESIDENT)
-    fixed = context_bytes(setup.devices)
     stage_peaks = np.maximum.reduceat(total, trace.stage_starts)
     reused = np.maximum(stage_peaks - resident, 0)
-    allowances = cuda * (fixed + np.floor(FRAGMENTATION * reused))
+    allowances = np.zeros(len(reused))
+    if cuda:
+        allowances = context_bytes(setup.devices) + np.floor(FRAGMENTATION * reused)
     doubts = _doubts(trace, setup, cuda, is_real)
-    below, above = (sum(_WIDER[doubt][end] for doubt in doubts) for end in (0, 1))
+    below = sum(_WIDER[doubt][0] for doubt in doubts)
+    above = sum(_WIDER[doubt][1] for doubt in doubts)
+    lows = stage_peaks * (1 - _BELOW) - below * reused
     highs = np.floor(stage_peaks * (1 + _ABOVE) + above * reused)
     return Footprint(
         peak_bytes=int(total[moment]),
         allowance_bytes=int(allowances.max()),
         largest={part: int(parts[part].max()) for part in PARTS},
         at_peak={part: int(parts[part][moment]) for part in PARTS},
-        low_bytes=int((stage_peaks * (1 - _BELOW) - below * reused).max()),
+        low_bytes=int(lows.max()),
         high_bytes=int(highs.max()),
         widened_by=doubts,
         stage_needs=highs + allowances,

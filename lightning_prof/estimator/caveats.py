@@ -11,15 +11,23 @@ from lightning_prof.estimator.sizing.planner import Planner
 from lightning_prof.estimator.sizing.speed import FASTEST, SLOWEST
 from lightning_prof.estimator.tracing.trace import Trace
 
+_NAMES_SHOWN = 4
+
 
 def _some(names: list[str]) -> str:
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+    listed = ", ".join(names[:_NAMES_SHOWN])
+    if len(names) > _NAMES_SHOWN:
+        listed += f" and {len(names) - _NAMES_SHOWN} more"
+    return listed
 
 
 def traced(trace: Trace, setup: Setup, planner: Planner) -> Iterator[str]:
     stages = "forward, backward and optimizer" if trace.ran_backward else "forward"
-    tensors = f"real CPU tensors, since without values {planner.failure}" if planner.failure else ""
-    yield f"Two updates in a real Trainer ({stages}), on {tensors or 'tensors with shapes and no values.'}"
+    if planner.failure:
+        tensors = f"real CPU tensors, since without values {planner.failure}"
+    else:
+        tensors = "tensors with shapes and no values."
+    yield f"Two updates in a real Trainer ({stages}), on {tensors}"
     if "validation" in trace.operators:
         totals = sum(trace.timelines.values())
         more = "more" if np.argmax(totals) >= trace.stage_starts[-1] else "no more"
@@ -56,11 +64,14 @@ def modelled(trace: Trace, setup: Setup, planner: Planner, used: Footprint) -> I
         yield "FSDP: full sharding, with each repeated block wrapped as a unit. Without a wrap policy it takes more."
     elif setup.devices > 1:
         yield "DDP: one more copy of the gradients, for its buckets."
-    if lines := trace.assumed.get("bound"):
+    lines = trace.assumed.get("bound")
+    if lines:
         yield f"Sizes that depend on values, at {_some(lines)}, take their upper bound. The range starts at the lower."
-    if lines := trace.assumed.get("count"):
+    lines = trace.assumed.get("count")
+    if lines:
         yield f"Integers read at {_some(lines)} were guessed, and a count takes its upper bound."
-    if lines := trace.assumed.get("guess"):
+    lines = trace.assumed.get("guess")
+    if lines:
         yield f"Tensor values read at {_some(lines)} were guessed: a real run may branch otherwise."
 
 
@@ -68,7 +79,8 @@ def left_out(trace: Trace, setup: Setup, cuda: bool) -> Iterator[str]:
     yield "Data loading, callbacks, torch.compile, and scratch space inside kernels such as convolutions."
     if trace.validation_failure:
         yield f"Validation, which could not be traced{trace.validation_failure}."
-    if lines := trace.assumed.get("view"):
+    lines = trace.assumed.get("view")
+    if lines:
         yield f"Whether the step runs at all: on the CPU, a view at {_some(lines)} fails. Make its input contiguous."
     if not cuda:
         yield "The memory of Python and its libraries: only tensors are counted."

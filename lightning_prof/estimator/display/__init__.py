@@ -1,1 +1,0 @@
-"""Puts an estimate into sentences and panels."""
