@@ -17,8 +17,8 @@ def run(arguments: argparse.Namespace) -> int:
     import msgspec
 
     from lightning_prof.analysis.findings import find_in_trace
+    from lightning_prof.analysis.traces.costs import costliest_operators
     from lightning_prof.analysis.traces.gpu import gpu_summary
-    from lightning_prof.analysis.traces.operators import costliest_operators
     from lightning_prof.analysis.traces.reading import read_file
     from lightning_prof.analysis.traces.trace import Trace
 

@@ -3,10 +3,8 @@
 import pytest
 
 from lightning_prof.analysis.findings import find_in_trace
+from lightning_prof.analysis.traces.costs import costliest_operators, flame_graphs, own_costs
 from lightning_prof.analysis.traces.gpu import gpu_summary
-from lightning_prof.analysis.traces.layers import own_costs
-from lightning_prof.analysis.traces.operators import costliest_operators
-from lightning_prof.analysis.traces.stacks import flame_graphs
 from lightning_prof.report.findings import Change
 from lightning_prof.report.lines import Place
 from tests.traces.recording import PAGEABLE, PINNED, Recording

@@ -26,14 +26,18 @@ class Kind(IntEnum):
     LAYER = 7
 
 
-# In lower case. The second name on a line is the one that torch 1 wrote.
+# In lower case.
 _CATEGORIES = {
     "kernel": Kind.KERNEL,
-    **dict.fromkeys(("gpu_memcpy", "memcpy"), Kind.COPY),
-    **dict.fromkeys(("gpu_memset", "memset"), Kind.MEMSET),
-    **dict.fromkeys(("cuda_runtime", "runtime"), Kind.CALL),
+    "gpu_memcpy": Kind.COPY,
+    "memcpy": Kind.COPY,  # torch 1
+    "gpu_memset": Kind.MEMSET,
+    "memset": Kind.MEMSET,  # torch 1
+    "cuda_runtime": Kind.CALL,
+    "runtime": Kind.CALL,  # torch 1
     "cuda_driver": Kind.CALL,
-    **dict.fromkeys(("cpu_op", "operator"), Kind.OPERATOR),
+    "cpu_op": Kind.OPERATOR,
+    "operator": Kind.OPERATOR,  # torch 1
     "python_function": Kind.FRAME,
     "user_annotation": Kind.RANGE,
 }
@@ -47,7 +51,7 @@ _THOUSAND = Decimal(1000)
 
 @dataclass
 class Events:
-    """An event is a position in the arrays. Times are in nanoseconds."""
+    """A trace's events, in columns. An event is a position in the arrays, and times are in nanoseconds."""
 
     kind: Array
     name: Array  # a position in `names`
@@ -74,13 +78,13 @@ class Events:
         return lengths
 
     def middle(self, events: Array) -> Array:
-        """Unlike the start, it is inside the event's parent even where times are rounded."""
+        """The middle of each event. Unlike the start, it is inside the event's parent even where times are rounded."""
         middles: Array = self.start[events] + self.length(events) // 2
         return middles
 
 
 def short(name: str) -> str:
-    """A templated kernel's name can run to thousands of characters."""
+    """Cut a name for showing. A templated kernel's can run to thousands of characters."""
     return name[:_LONGEST_NAME]
 
 
@@ -88,7 +92,9 @@ def _kind(category: str, name: str) -> Kind | None:
     kind = _CATEGORIES.get(category.lower())
     if kind is Kind.OPERATOR and (STEP.search(name) or foreign_phase(name)):
         return Kind.RANGE  # torch 1 filed these among the operators
-    return Kind.LAYER if kind is Kind.RANGE and name.startswith(LAYER) else kind
+    if kind is Kind.RANGE and name.startswith(LAYER):
+        return Kind.LAYER
+    return kind
 
 
 def _nanoseconds(microseconds: Any) -> int:
@@ -121,7 +127,7 @@ def _identifier(value: Any) -> int:
 
 
 def _check_variety(names: int, lanes: int, characters: int) -> None:
-    """Each different name, thread and stream is kept, and looked at on its own."""
+    """Refuse too many different names, threads and streams, since each is kept and looked at on its own."""
     if names > limits.MAX_NAMES:
         raise limits.LimitError(
             f"has more than {limits.MAX_NAMES:,} different names, which is the limit. Trace fewer steps."

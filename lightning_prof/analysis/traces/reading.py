@@ -30,7 +30,8 @@ class _Stored(io.RawIOBase):
     """A file whose bytes are counted as they are read. A pipe has no size or position to ask for."""
 
     def __init__(self, source: IO[bytes], watch: Watch) -> None:
-        self._source, self._watch = source, watch
+        self._source = source
+        self._watch = watch
 
     def readable(self) -> bool:
         return True
@@ -53,16 +54,18 @@ class _Text:
         self.has_ended = False
 
     def _next(self) -> bytes:
-        """Chunks are cut after a comma, so that no value that needs repair is split."""
+        """The next chunk, repaired. It is cut after a comma, so that no value that needs repair is split."""
         text = self._held + self._text.read(_CHUNK)
-        cut = text.rfind(",") + 1 or len(text)
+        comma = text.rfind(",")
+        cut = len(text) if comma == -1 else comma + 1
         self._held = text[cut:]
         return _NOT_JSON.sub(b'": null', text[:cut].encode().translate(_CONTROLS_AS_SPACES))
 
     def read(self, size: int) -> bytes:
         if size == 0:  # ijson asks, to learn the type
             return b""
-        chunk, self._unread = self._unread or self._next(), b""
+        chunk = self._unread or self._next()
+        self._unread = b""
         self.has_ended = not chunk
         self._watch.see_text(chunk)
         return chunk
@@ -90,7 +93,7 @@ def _open(path: str) -> IO[bytes]:
 
 
 def read_file(path: str) -> Events:
-    """Raises `InputError` unless `path` is a whole trace."""
+    """Read the trace at `path`. Raises `InputError` unless it is a whole trace."""
     if os.path.isdir(path):
         raise InputError(f"{path} is a folder. Give one trace file, such as a .pt.trace.json.gz inside it.")
     try:
@@ -105,12 +108,13 @@ def read_file(path: str) -> Events:
 
 
 def read_events(source: IO[bytes], shown: str) -> Events:
-    """`source` may be gzipped. Messages call it `shown`."""
+    """Read a trace from `source`, which may be gzipped. Messages call it `shown`."""
     watch = Watch()
     file = io.BufferedReader(_Stored(source, watch))
     try:
-        text = _Text(gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP) else file, watch)
-        return _parse(text, shown)
+        if file.peek(2).startswith(_GZIP):
+            return _parse(_Text(gzip.GzipFile(fileobj=file), watch), shown)
+        return _parse(_Text(file, watch), shown)
     except LimitError as error:
         raise InputError(f"{shown} {error}") from None
 
@@ -134,4 +138,6 @@ def _parse(text: _Text, shown: str) -> Events:
     else:
         if looks_right or events.names:
             return events
-    raise InputError(f"{shown} is a damaged trace ({problem}). Export it again.") if looks_right else not_a_trace
+    if looks_right:
+        raise InputError(f"{shown} is a damaged trace ({problem}). Export it again.")
+    raise not_a_trace

@@ -26,7 +26,8 @@ def find(wanted: Array, keys: Array, values: Array) -> Array:
     places = np.searchsorted(keys[order], wanted)
     places[places == len(keys)] = NONE
     places = take(order, places)
-    return take(values, np.where((take(keys, places) == wanted) & (wanted != NONE), places, NONE))
+    is_found = (take(keys, places) == wanted) & (wanted != NONE)
+    return take(values, np.where(is_found, places, NONE))
 
 
 def totals(amounts: Array, *keys: Array) -> dict[tuple[int, ...], tuple[int, int]]:
@@ -39,7 +40,8 @@ def totals(amounts: Array, *keys: Array) -> dict[tuple[int, ...], tuple[int, int
     is_new = np.r_[True, np.any([np.diff(key[order]) != 0 for key in keys], axis=0)]
     firsts = np.flatnonzero(is_new)
     combinations = zip(*(key[order[firsts]].tolist() for key in keys), strict=True)
-    counts, sums = np.diff(firsts, append=len(order)), np.add.reduceat(amounts[order], firsts)
+    counts = np.diff(firsts, append=len(order))
+    sums = np.add.reduceat(amounts[order], firsts)
     return dict(zip(combinations, zip(counts.tolist(), sums.tolist(), strict=True), strict=True))
 
 
@@ -85,6 +87,7 @@ class Spans:
         return self.total - int(other.within(self.start, self.end).sum())
 
     def _before(self, times: Array) -> Array:
+        """How much they cover before each of `times`."""
         begun = np.searchsorted(self.start, times, "right")
         latest_end = np.r_[0, self.end][begun]
         whole = np.r_[0, np.cumsum(self.end - self.start)][begun]
@@ -96,8 +99,11 @@ class Nesting:
 
     def __init__(self, labels: Array, start: Array, end: Array) -> None:
         order = np.lexsort((-end, start))
-        edges, owners, parents = array("q", [_FIRST]), array("i", [NONE]), array("i")
-        open_labels, open_ends = [NONE], [_LAST]
+        edges = array("q", [_FIRST])
+        owners = array("i", [NONE])
+        parents = array("i")
+        open_labels = [NONE]
+        open_ends = [_LAST]
 
         def close(latest: int) -> None:
             open_labels.pop()
@@ -115,7 +121,8 @@ class Nesting:
             open_ends.append(min(ends, open_ends[-1]))
         while len(open_labels) > 1:
             close(_LAST)
-        self.edges, self.owners = np.asarray(edges), np.asarray(owners)
+        self.edges = np.asarray(edges)
+        self.owners = np.asarray(owners)
         self.parents = np.empty(len(labels), np.int32)  # in the order of `labels`
         self.parents[order] = parents
 

@@ -12,7 +12,10 @@ from lightning_prof.analysis.traces.spans import NONE, Array, Nesting, Spans, fi
 
 
 class Trace:
-    """`work` lists the kernels, copies and memsets. The arrays that follow it have an entry for each of them."""
+    """A trace's events, linked to each other.
+
+    `work` lists the kernels, copies and memsets. The arrays that follow it have an entry for each of them.
+    """
 
     def __init__(self, events: Events, phase_paths: Collection[str] | None = None) -> None:
         self.events = events
@@ -34,21 +37,23 @@ class Trace:
         self.parent[strays] = self._by_external_id(strays)
 
         self.work = np.flatnonzero(events.kind <= Kind.MEMSET)
-        self.launch = find(events.link[self.work], events.link[self.calls], self.calls)
+        work_links = events.link[self.work]
+        call_links = events.link[self.calls]
+        self.launch = find(work_links, call_links, self.calls)
         # Work with a lower number than any call was launched before the trace began.
-        link, numbers = events.link[self.work], events.link[self.calls]
-        numbers = numbers[numbers > 0]
-        self.is_earlier = (link > 0) & (link < (numbers.min() if len(numbers) else 0))
+        numbers = call_links[call_links > 0]
+        lowest = numbers.min() if len(numbers) else 0
+        self.is_earlier = (work_links > 0) & (work_links < lowest)
         # The host's event that stands for the launch: the call or, where it was not recorded, the operator or range.
         self.origin = np.where(self.launch != NONE, self.launch, self._by_external_id(self.work))
         self.origin[self.is_earlier] = NONE
-        self.operator = np.where(
-            take(events.kind, self.origin) == Kind.OPERATOR, self.origin, take(self.parent, self.origin)
-        )
+        is_operator = take(events.kind, self.origin) == Kind.OPERATOR
+        self.operator = np.where(is_operator, self.origin, take(self.parent, self.origin))
         self.launched_at = events.start[np.where(self.origin != NONE, self.origin, self.work)]
         self.phase = np.where(self.is_earlier, NONE, self.phases.at(self.launched_at))
 
     def _by_external_id(self, wanted: Array) -> Array:
+        """For each event, the operator or range with the same `External id`, or NONE."""
         events = self.events
         hosts = np.flatnonzero(np.isin(events.kind, (Kind.OPERATOR, Kind.RANGE)))
         # Some versions of torch repeat the correlation here, which would match an operator only by chance.
@@ -60,7 +65,7 @@ class Trace:
         return bool(len(self.work))
 
     def copied_bytes(self, copies: Array, unknown: int) -> Array:
-        """`copies` are positions in `work`."""
+        """The size of each copy, or `unknown`. `copies` are positions in `work`."""
         sizes = self.events.copied_bytes
         pairs = zip(self.work[copies].tolist(), self.launch[copies].tolist(), strict=True)
         return np.array([sizes.get(copy, sizes.get(launch, unknown)) for copy, launch in pairs], np.int64)

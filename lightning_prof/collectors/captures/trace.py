@@ -12,11 +12,9 @@ from torch.profiler import ProfilerActivity
 
 from lightning_prof._patches import Patches
 from lightning_prof._phases import OWN_WORK, is_within, outside_steps
+from lightning_prof.analysis.traces.costs import costliest_operators, flame_graphs, own_costs
 from lightning_prof.analysis.traces.gpu import gpu_summary
-from lightning_prof.analysis.traces.layers import own_costs
-from lightning_prof.analysis.traces.operators import costliest_operators
 from lightning_prof.analysis.traces.reading import read_events
-from lightning_prof.analysis.traces.stacks import flame_graphs
 from lightning_prof.analysis.traces.trace import Trace
 from lightning_prof.collectors.base import Model
 from lightning_prof.collectors.captures.layers import LayerMarks
