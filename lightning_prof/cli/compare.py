@@ -29,15 +29,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from lightning_prof.analysis.comparison import compare
+    from lightning_prof.render.comparison import comparison_markdown
     from lightning_prof.render.console.comparison import print_comparison
-    from lightning_prof.render.markdown import comparison_markdown
 
     paths = [path for path in (arguments.first, arguments.second) if path is not None]
-    if len(paths) != (0 if arguments.base and arguments.new else 2) or bool(arguments.base) != bool(arguments.new):
+    if len(paths) == 2 and not arguments.base and not arguments.new:
+        base, new = paths
+    elif arguments.base and arguments.new and not paths:
+        base, new = arguments.base, arguments.new
+    else:
         raise InputError("give two reports, BASE NEW, or several a side with --base PATH... --new PATH...")
     comparison = compare(
-        arguments.base or paths[0],
-        arguments.new or paths[1],
+        base,
+        new,
         fail_above=arguments.fail_above,
         fail_memory_above=arguments.fail_memory_above,
         per=arguments.per,

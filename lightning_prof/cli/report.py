@@ -32,7 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
             )
         _write("--html", page, html_page(shown, Path(os.path.relpath(folder, page.parent)).as_posix()))
     if arguments.speedscope is not None:
-        from lightning_prof.render.stacks import speedscope_json
+        from lightning_prof.render.flamegraph import speedscope_json
 
         file = Path(arguments.speedscope)
         if report.samples is None:

@@ -1,8 +1,9 @@
-"""A comparison's verdict and table, which the console and Markdown share."""
+"""A comparison's verdict and tables, for the console and as Markdown."""
 
+import re
 from typing import NamedTuple
 
-from lightning_prof._units import duration, size
+from lightning_prof._units import duration, printable, size
 from lightning_prof.analysis.comparison import Change, ChangedLine, Comparison
 from lightning_prof.render.phase_rows import phase_rows
 from lightning_prof.render.table import Column, Row, Table, Tone
@@ -24,7 +25,8 @@ class Compared(NamedTuple):
 
 
 def _percent(value: float) -> str:
-    return f"{round(value, 1) + 0.0:+.{1 if abs(value) < 100 else 0}f}%"  # adding 0.0 turns -0.0 into 0.0
+    rounded = round(value, 1) + 0.0  # adding 0.0 turns -0.0 into 0.0
+    return f"{rounded:+.1f}%" if abs(value) < 100 else f"{rounded:+.0f}%"
 
 
 def _for_each(comparison: Comparison) -> str:
@@ -49,15 +51,22 @@ def _columns(heading: str) -> list[Column[Compared]]:
     ]
 
 
+def _tone(change: Change) -> Tone:
+    if (change.low_percent or 0) > 0:
+        return "bad"
+    if (change.high_percent or 0) < 0:
+        return "good"
+    return "plain"
+
+
 def comparison_table(comparison: Comparison, whole_paths: bool = False) -> Table[Compared]:
-    """`whole_paths` names the phases for a view that cannot indent them."""
+    """The total, the phases and peak memory. `whole_paths` names the phases for a view that cannot indent them."""
     rows = [Row(_compared_time("end to end", comparison.total), "strong")]
     longest = {path: Phase(total_s=max(change.base_s, change.new_s)) for path, change in comparison.phases.items()}
     for entry in phase_rows(longest, _MAX_PHASES):
         change = comparison.phases[entry.path]
-        tone: Tone = "bad" if (change.low_percent or 0) > 0 else "good" if (change.high_percent or 0) < 0 else "plain"
         time = _compared_time(entry.path if whole_paths else entry.name, change)
-        rows.append(Row(time, tone, min(entry.depth + 1, _DEEPEST_INDENT)))
+        rows.append(Row(time, _tone(change), min(entry.depth + 1, _DEEPEST_INDENT)))
     if comparison.memory_percent is not None:
         base, new = size(comparison.base_peak_bytes), size(comparison.new_peak_bytes)
         rows.append(Row(Compared("peak memory", base, new, _percent(comparison.memory_percent)), "strong"))
@@ -87,4 +96,36 @@ def verdict(comparison: Comparison) -> str:
         text += (
             f" Peak memory rose {comparison.memory_percent:.1f}%, past its limit of {comparison.fail_memory_above:g}%."
         )
-    return f"No pass. {comparison.doubt} {text}" if comparison.doubt else text
+    if comparison.doubt:
+        return f"No pass. {comparison.doubt} {text}"
+    return text
+
+
+def _literal(text: str) -> str:
+    """Markdown, HTML, mentions and links all start with punctuation, so entities in its place keep text as text."""
+    return re.sub(r"[\\`*_{}\[\]<>|~&#@!$:]", lambda match: f"&#{ord(match[0])};", printable(text))
+
+
+def _code(path: str) -> str:
+    return f"`{path}`" if re.fullmatch(r"[\w./ -]+", path) else _literal(path)
+
+
+def _markdown_table(table: Table[Compared]) -> str:
+    headings = [column.heading for column in table.columns]
+    alignments = [":--"] + ["--:"] * (len(headings) - 1)
+    lines = [headings, alignments]
+    for row in table.rows:
+        name, *figures = table.cells(row)
+        lines.append([f"**{name}**" if row.tone == "strong" else _code(name), *figures])
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def comparison_markdown(comparison: Comparison) -> str:
+    """The comparison as Markdown, for a pull request."""
+    parts = [f"**{verdict(comparison)}**"]
+    for table in (*line_tables(comparison), comparison_table(comparison, whole_paths=True)):
+        if table.rows:
+            parts.append(_markdown_table(table))
+    for warning in comparison.warnings:
+        parts.append(f"> {_literal(warning)}")
+    return "\n\n".join(parts) + "\n"

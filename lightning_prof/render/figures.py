@@ -13,8 +13,8 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from lightning_prof._phases import parent_of, top_of
 from lightning_prof._units import duration, printable, size
-from lightning_prof.render.memory_facts import memory_parts
 from lightning_prof.render.phase_rows import phase_rows
+from lightning_prof.render.wording import memory_parts
 from lightning_prof.report.schema import Report
 from lightning_prof.report.shares import timeline_seconds
 
@@ -75,18 +75,22 @@ def _phase_tree(figure: Figure, report: Report) -> None:
     axes = figure.add_axes((0, 0, 1, 1))
     levels = 1 + max(row.depth for row in rows)
     room = 54 // levels
-    tops, boxes = {"": 0.0}, []
+    tops = {"": 0.0}  # where the next child of each phase starts
+    boxes = []
     for row in rows:
-        top, share = tops.get(parent_of(row.path), 0.0), row.phase.seconds / total
-        tops[row.path], tops[parent_of(row.path)] = top, top + share
-        fade = 0.2 + 0.25 * row.depth + 0.15
+        parent = parent_of(row.path)
+        top = tops.get(parent, 0.0)
+        share = row.phase.seconds / total
+        tops[row.path] = top
+        tops[parent] = top + share
         if share > 0.002:
-            boxes.append(
-                (row.depth, top, share, tuple(fade + (1 - fade) * part for part in to_rgb(colour_of(row.path))))
-            )
+            fade = 0.2 + 0.25 * row.depth + 0.15
+            colour = tuple(fade + (1 - fade) * channel for channel in to_rgb(colour_of(row.path)))
+            boxes.append((row.depth, top, share, colour))
         if share > 0.048:
             name = printable(row.name)
-            name = name if len(name) <= room - 4 else name[: room - 5] + "…"
+            if len(name) > room - 4:
+                name = name[: room - 5] + "…"
             axes.text(row.depth + 0.04, top + share / 2, f"{name} {share:.0%}", va="center", color="#111827")
     if boxes:
         depths, starts, shares, colours = zip(*boxes, strict=True)
@@ -100,23 +104,20 @@ def _step_times(figure: Figure, report: Report) -> None:
     if not blocks:
         return
     axes = _chart(figure, "step", duration)
-    steps, means = [block.last for block in blocks], [block.step_s / block.steps for block in blocks]
+    steps = [block.last for block in blocks]
+    means = [block.step_s / block.steps for block in blocks]
     slowest = [block.max_step_s or mean for block, mean in zip(blocks, means, strict=True)]
-    each = max(block.steps for block in blocks)
+    block_size = max(block.steps for block in blocks)
     marker = "." if len(blocks) < 20 else ""
-    axes.plot(
-        steps,
-        means,
-        color=COLOURS["gradient"],
-        lw=1.3,
-        marker=marker,
-        label=f"mean of {each}" if each > 1 else "step time",
-    )
-    if each > 1:
+    label = f"mean of {block_size}" if block_size > 1 else "step time"
+    axes.plot(steps, means, color=COLOURS["gradient"], lw=1.3, marker=marker, label=label)
+    if block_size > 1:
         axes.fill_between(steps, means, slowest, color=COLOURS["gradient"], alpha=0.15, lw=0, label="slowest")
-    if stalls := report.stalls.steps:
-        axes.plot([one.step for one in stalls], [one.time_s for one in stalls], "o", ms=4.5, color=_RED, label="stall")
-    _finish(axes, max(*slowest, *(one.time_s for one in stalls), 0))
+    stalled_steps = [stall.step for stall in report.stalls.steps]
+    stall_times = [stall.time_s for stall in report.stalls.steps]
+    if stalled_steps:
+        axes.plot(stalled_steps, stall_times, "o", ms=4.5, color=_RED, label="stall")
+    _finish(axes, max(*slowest, *stall_times, 0))
 
 
 def _iterations(figure: Figure, report: Report) -> None:
@@ -128,12 +129,13 @@ def _iterations(figure: Figure, report: Report) -> None:
     names = [name for name in ("rollout", "gradient", "validation") if name in report.phases]
     below = [0.0] * len(blocks)
     for name in [*names, "the rest"]:
-        tops = [
-            sum(s for path, s in block.phases.items() if "/" not in path) / block.count
-            if name not in names
-            else base + block.phases.get(name, 0.0) / block.count
-            for block, base in zip(blocks, below, strict=True)
-        ]
+        tops = []
+        for block, base in zip(blocks, below, strict=True):
+            if name == "the rest":
+                total_s = sum(seconds for path, seconds in block.phases.items() if "/" not in path)
+                tops.append(total_s / block.count)
+            else:
+                tops.append(base + block.phases.get(name, 0.0) / block.count)
         axes.stairs(tops, edges, baseline=below, fill=True, color=colour_of(name), alpha=0.8, lw=0, label=name)
         below = tops
     if len(blocks) <= 40:
@@ -143,21 +145,24 @@ def _iterations(figure: Figure, report: Report) -> None:
 
 
 def _memory_over_time(figure: Figure, report: Report) -> None:
-    if report.memory is None or len(samples := report.memory.samples) < 2:
+    if report.memory is None or len(report.memory.samples) < 2:
         return
+    samples = report.memory.samples
     axes = _chart(figure, "step", size)
     steps = [sample.step for sample in samples]
     axes.plot(steps, [sample.used_bytes for sample in samples], color=COLOURS["gradient"], label="after a step")
     axes.plot(steps, [sample.peak_bytes for sample in samples], "--", color=COLOURS["rollout"], label="peak so far")
     highest = max(sample.peak_bytes for sample in samples)
-    if (limit := report.memory.capacity_bytes) and highest > limit / 3:
+    limit = report.memory.capacity_bytes
+    if limit and highest > limit / 3:
         axes.axhline(limit, color=_RED, lw=1, label="limit")
         highest = max(highest, limit)
     _finish(axes, highest)
 
 
 def _memory_by_part(figure: Figure, report: Report) -> None:
-    if report.memory is None or not (parts := memory_parts(report.memory)):
+    parts = memory_parts(report.memory) if report.memory else {}
+    if not parts:
         return
     axes = figure.add_axes((0.38, 0.04, 0.6, 0.92))
     bars = axes.barh(list(parts), list(map(float, parts.values())), height=0.6, color=COLOURS["gradient"], alpha=0.8)
@@ -183,9 +188,10 @@ def render_figures(report: Report, file_format: str) -> dict[str, bytes]:
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():  # whatever the user's style is
         warnings.simplefilter("ignore")  # glyphs that matplotlib's font lacks are drawn by the browser
         for name, draw in _FIGURES.items():
-            figure, file = Figure(figsize=_INCHES, dpi=150), io.BytesIO()
+            figure = Figure(figsize=_INCHES, dpi=150)
             draw(figure, report)
             if figure.axes:
+                file = io.BytesIO()
                 figure.savefig(file, format=file_format, metadata=metadata)
                 rendered[name] = file.getvalue()
     return rendered

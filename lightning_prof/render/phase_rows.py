@@ -1,6 +1,7 @@
 """The phase tree in reading order."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from lightning_prof._phases import STAGE_PHASE, TOP_LEVEL, leaf_of, parent_of, top_of
@@ -21,17 +22,23 @@ class PhaseRow(NamedTuple):
 
 
 def _interest(path: str, phase: Phase) -> float:
-    """Never more than the parent's. The inside of validation matters less than that of rollouts and steps."""
+    """How much a phase deserves a row, which is never more than its parent does."""
     depth = path.count("/")
     if not depth or path in _ALWAYS_SHOWN:
         return math.inf
-    return phase.seconds * (0.1 if top_of(path) == "validation" else 0.8) ** depth
+    # The inside of validation matters less than that of rollouts and steps.
+    discount = 0.1 if top_of(path) == "validation" else 0.8
+    return phase.seconds * discount**depth
 
 
 def _turn(path: str) -> int:
     """A phase's fixed place among its siblings. Those without one come last."""
     parent, name = parent_of(path), leaf_of(path)
-    order = TOP_LEVEL if not parent else _STEP_ORDER if parent in STAGE_PHASE.values() else ()
+    order: Sequence[str] = ()
+    if not parent:
+        order = TOP_LEVEL
+    elif parent in STAGE_PHASE.values():
+        order = _STEP_ORDER
     return order.index(name) if name in order else len(order)
 
 
@@ -43,6 +50,6 @@ def phase_rows(phases: dict[str, Phase], limit: int | None = None) -> list[Phase
     for path in sorted(ranked, key=lambda path: (path.count("/"), _turn(path))):
         if path and parent_of(path) in positions:
             positions[path] = (*positions[parent_of(path)], len(positions))
-    return [
-        PhaseRow(path, path.count("/"), phases[path]) for path in sorted(positions, key=positions.__getitem__) if path
-    ]
+    del positions[""]
+    in_order = sorted(positions, key=lambda path: positions[path])
+    return [PhaseRow(path, path.count("/"), phases[path]) for path in in_order]

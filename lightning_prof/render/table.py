@@ -37,8 +37,10 @@ class Table(Generic[Item]):
     is_nested: bool = False  # whether only its depth says which row a row belongs to
 
     def values(self, row: Row[Item]) -> dict[str, Any]:
-        """By column name. A caption has none."""
-        return {} if isinstance(row.item, str) else {column.name: column.value(row.item) for column in self.columns}
+        """A row's values, by column name. A caption has none."""
+        if isinstance(row.item, str):
+            return {}
+        return {column.name: column.value(row.item) for column in self.columns}
 
     def cells(self, row: Row[Item]) -> list[str]:
         if isinstance(row.item, str):
@@ -47,13 +49,20 @@ class Table(Generic[Item]):
 
     def flattened(self) -> tuple[list[str], list[list[Any]]]:
         """Column names and values, for a view that cannot indent. A nested table gains the column `within`."""
-        above: list[str] = []
+        names = [column.name for column in self.columns]
+        if self.is_nested:
+            names.append("within")
+        path: list[str] = []  # the names of the rows that hold this one, and its own
         data = []
         for row in self.rows:
-            above[row.depth :] = [self.cells(row)[0]]
-            if values := self.values(row):
-                data.append([*values.values(), *([" > ".join(above[:-1])] if self.is_nested else [])])
-        return [*(column.name for column in self.columns), *(["within"] if self.is_nested else [])], data
+            path[row.depth :] = [self.cells(row)[0]]
+            values = list(self.values(row).values())
+            if not values:
+                continue
+            if self.is_nested:
+                values.append(" > ".join(path[:-1]))
+            data.append(values)
+        return names, data
 
     def without(self, *names: str) -> "Table[Item]":
         return replace(self, columns=[column for column in self.columns if column.name not in names])

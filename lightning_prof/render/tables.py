@@ -7,15 +7,24 @@ from lightning_prof._phases import leaf_of
 from lightning_prof._units import amount, counted, duration, size, step_name
 from lightning_prof.analysis.account.ranks import waiting_seconds
 from lightning_prof.analysis.ranks.digest import SLOWEST_LISTED
+from lightning_prof.analysis.rollouts import RolloutFigures
 from lightning_prof.render import capture_tables
-from lightning_prof.render.memory_facts import memory_facts, memory_parts
 from lightning_prof.render.phase_rows import PhaseRow, phase_rows
-from lightning_prof.render.rollout_tables import count_table, rollout_table
 from lightning_prof.render.table import Column, Row, Table, Tone
-from lightning_prof.render.wording import finding_text, line_label, place_name, rank_count, step_facts, troubles
+from lightning_prof.render.wording import (
+    finding_text,
+    line_label,
+    memory_facts,
+    memory_parts,
+    place_name,
+    rank_count,
+    step_facts,
+    troubles,
+)
 from lightning_prof.report.findings import Finding
 from lightning_prof.report.lines import Line
 from lightning_prof.report.ranks import Rank
+from lightning_prof.report.rollouts import Count
 from lightning_prof.report.schema import Report
 from lightning_prof.report.shares import steady_lines, steady_total, timeline_seconds
 from lightning_prof.report.times import SlowStep
@@ -23,6 +32,8 @@ from lightning_prof.report.times import SlowStep
 _PHASE_TONES: dict[str, Tone] = {"rollout": "rollout", "gradient": "gradient"}
 _DEEPEST_INDENT = 8
 _FASTEST_RANKS_SHOWN = 2
+_IN_THE_ROLLOUT_TABLE = ("env_steps", "episodes")
+_PART_NAMES = {"policy": "policy", "env": "step", "reset": "reset", "oracle": "oracle"}
 
 
 def phase_table(report: Report, limit: int | None = None) -> Table[PhaseRow]:
@@ -41,11 +52,15 @@ def phase_table(report: Report, limit: int | None = None) -> Table[PhaseRow]:
         ),
         Column("share", "share", lambda row: row.phase.seconds / total, "{:.1%}".format),
     ]
-    rows = [
-        Row(row, "plain" if row.depth else _PHASE_TONES.get(row.path, "strong"), min(row.depth, _DEEPEST_INDENT))
-        for row in phase_rows(report.phases, limit)
-    ]
+    rows = []
+    for row in phase_rows(report.phases, limit):
+        tone = "plain" if row.depth else _PHASE_TONES.get(row.path, "strong")
+        rows.append(Row(row, tone, min(row.depth, _DEEPEST_INDENT)))
     return Table(columns, rows)
+
+
+def _finding_place(finding: Finding) -> str | None:
+    return place_name(finding.place) if finding.place else None
 
 
 def finding_table(report: Report) -> Table[Finding]:
@@ -56,7 +71,7 @@ def finding_table(report: Report) -> Table[Finding]:
         Column("seconds_lost", "to gain", lambda finding: finding.seconds_lost, duration),
         Column("evidence", "evidence", finding_text),
         Column("advice", "advice", lambda finding: finding.advice),
-        Column("place", "place", lambda finding: finding.place and place_name(finding.place), lambda name: name or ""),
+        Column("place", "place", _finding_place, lambda name: name or ""),
         Column("device_hours", "device-hours", lambda finding: finding.device_hours),
         Column("cost", "cost", lambda finding: finding.cost),
     ]
@@ -74,8 +89,8 @@ def line_table(report: Report, limit: int | None = None, least_share: float = 0.
         Column("seconds", "total", lambda line: line.seconds, duration),
         Column("share", "share", lambda line: line.seconds / total, "{:.0%}".format),
     ]
-    lines = (line for line in steady_lines(report) if line.seconds >= least_share * total)
-    return Table(columns, [Row(line) for line in lines][:limit])
+    rows = [Row(line) for line in steady_lines(report) if line.seconds >= least_share * total]
+    return Table(columns, rows[:limit])
 
 
 def rank_table(report: Report, slowest: int | None = None) -> Table[Rank]:
@@ -92,18 +107,24 @@ def rank_table(report: Report, slowest: int | None = None) -> Table[Rank]:
         Column("waiting_s", "waiting", lambda rank: waiting[rank.rank], duration),
         Column("steps", "steps", lambda rank: rank.steps.count, "{:,}".format),
         Column("step_s", "a step", lambda rank: rank.steps.mean_s, duration),
-        Column("peak_bytes", "peak memory", lambda rank: rank.memory and rank.memory.peak_bytes, size),
+        Column("peak_bytes", "peak memory", lambda rank: rank.memory.peak_bytes if rank.memory else None, size),
         Column("status", "status", lambda rank: rank.status),
     ]
-    rows = [
-        Row(rank, "bad", remark=f"slow in {slow_in[rank.rank]}")
-        if rank.rank in slow_in
-        else Row(rank, remark="" if rank.status == "finished" else rank.status)
-        for rank in sorted(report.ranks, key=work_s, reverse=True)
-    ]
+    rows = []
+    for rank in sorted(report.ranks, key=work_s, reverse=True):
+        if rank.rank in slow_in:
+            rows.append(Row(rank, "bad", remark=f"slow in {slow_in[rank.rank]}"))
+        elif rank.status != "finished":
+            rows.append(Row(rank, remark=rank.status))
+        else:
+            rows.append(Row(rank))
+    if slowest is None:
+        return Table(columns, rows)
     unlisted = rank_count(report) - len(rows)
-    slowest = slowest and min(slowest, SLOWEST_LISTED) if unlisted else slowest  # the others listed are a sample
-    if slowest is not None and (between := len(rows) - slowest - _FASTEST_RANKS_SHOWN) > 2:
+    if unlisted:  # the others listed are a sample
+        slowest = min(slowest, SLOWEST_LISTED)
+    between = len(rows) - slowest - _FASTEST_RANKS_SHOWN
+    if between > 2:
         rows[slowest : slowest + between] = [Row(f"… {counted(between + unlisted, 'rank')} between", "quiet")]
     return Table(columns, rows)
 
@@ -113,17 +134,21 @@ def memory_table(report: Report) -> Table[tuple[str, int]]:
         Column("part", "part", lambda part: part[0]),
         Column("bytes", "size", lambda part: part[1], size),
     ]
-    return Table(columns, [Row(part) for part in memory_parts(report.memory).items()] if report.memory else [])
+    parts = memory_parts(report.memory) if report.memory else {}
+    return Table(columns, [Row(part) for part in parts.items()])
 
 
 def fact_table(report: Report) -> Table[tuple[str, str]]:
     """What the console and the page say outside their tables, such as where the run is stuck and how the GPU did."""
-    listed = {name: " · ".join(items) for name, items in (step_facts(report) | memory_facts(report)).items() if items}
+    facts = troubles(report)
+    for name, items in (step_facts(report) | memory_facts(report)).items():
+        if items:
+            facts[name] = " · ".join(items)
     columns: list[Column[tuple[str, str]]] = [
         Column("name", "name", lambda fact: fact[0]),
         Column("text", "text", lambda fact: fact[1]),
     ]
-    return Table(columns, [Row(fact) for fact in (troubles(report) | listed).items()])
+    return Table(columns, [Row(fact) for fact in facts.items()])
 
 
 def slow_step_table(report: Report, limit: int) -> Table[SlowStep]:
@@ -135,19 +160,62 @@ def slow_step_table(report: Report, limit: int) -> Table[SlowStep]:
     return Table(columns, [Row(step) for step in report.steps.slowest[:limit]])
 
 
+def rollout_table(report: Report) -> Table[tuple[str, str]]:
+    """The rollouts' figures, as text since they are of several kinds. What was not measured has no row."""
+    columns: list[Column[tuple[str, str]]] = [
+        Column("figure", "rollouts", lambda row: row[0]),
+        Column("value", "", lambda row: row[1]),
+    ]
+    if not report.rollouts:
+        return Table(columns, [])
+    figures = RolloutFigures.of(report)
+    numbers = {
+        "env steps a second, in rollouts": figures.env_steps_per_rollout_s,
+        "env steps a second, over the run": figures.env_steps_per_s,
+        "episodes": figures.episodes,
+        "updates for each env step": figures.updates_per_env_step,
+        "the policy's mean batch": figures.policy_batch,
+    }
+    rows = [Row((name, _figure(value))) for name, value in numbers.items() if value is not None]
+    parts = [part for part in _PART_NAMES if part in figures.shares]
+    if parts:
+        names = " · ".join(_PART_NAMES[part] for part in parts)
+        shares = " · ".join(f"{figures.shares[part]:.0%}" for part in parts)
+        rows.append(Row((f"time in {names}", shares)))
+    return Table(columns, rows)
+
+
+def count_table(report: Report, limit: int | None = None) -> Table[tuple[str, Count]]:
+    """The counters. With a `limit`, it leaves out what the table of rollouts shows."""
+    columns: list[Column[tuple[str, Count]]] = [
+        Column("name", "counts", lambda row: row[0]),
+        Column("total", "total", lambda row: row[1].total, _figure),
+        Column("per_s", "a second", lambda row: row[1].per_s, _figure),
+    ]
+    shown_above = _IN_THE_ROLLOUT_TABLE if limit and report.rollouts else ()
+    rows = [Row((name, count)) for name, count in report.counts.items() if name not in shown_above]
+    return Table(columns, rows[:limit])
+
+
+def _figure(value: float | None) -> str:
+    return f"{value:.3g}" if value is not None and abs(value) < 1 else amount(value)
+
+
 def console_tables(report: Report) -> list[Table[Any]]:
-    """Those that follow the phases."""
-    ranks = [rank_table(report, slowest=4).without("status")] if len(report.ranks) > 1 else []
+    """The tables that follow the phases in the console."""
     lines = line_table(report, limit=3, least_share=0.05).without("phase", "where", "call")
     labels = [lines.cells(row)[0] for row in lines.rows]
     for row, label in zip(lines.rows, labels, strict=True):
         if labels.count(label) > 1 and isinstance(row.item, Line):
             row.remark = f"· {row.item.phase}"
-    return [rollout_table(report), count_table(report, limit=6), lines, *ranks, *capture_tables.for_console(report)]
+    tables: list[Table[Any]] = [rollout_table(report), count_table(report, limit=6), lines]
+    if len(report.ranks) > 1:
+        tables.append(rank_table(report, slowest=4).without("status"))
+    return tables + capture_tables.for_console(report)
 
 
 def page_tables(report: Report) -> dict[str, list[Table[Any]]]:
-    """By the title of the section that they end."""
+    """The page's tables, by the title of the section that they end."""
     return {
         "Where the time goes": [rollout_table(report), count_table(report, limit=128)],
         "Lines": [line_table(report, limit=12, least_share=0.005)],
@@ -171,6 +239,6 @@ WANDB_TABLES: dict[str, Callable[[Report], Table[Any]]] = {
 
 
 def wandb_tables(report: Report) -> dict[str, Table[Any]]:
-    """An empty table is left out, unless a program may count on it."""
+    """W&B's tables, by name. An empty one is left out, unless a program may count on it."""
     tables = {name: table_of(report) for name, table_of in WANDB_TABLES.items()}
     return {name: table for name, table in tables.items() if table.rows or name in ("findings", "phases", "ranks")}

@@ -1,21 +1,18 @@
-"""Phrases that the console and the HTML page share."""
+"""A report in words: the phrases that the console, the HTML page and W&B share."""
 
+from lightning_prof._phases import leaf_of, parent_of
 from lightning_prof._units import amount, counted, duration, flops, line_name, rank_names, size, small_amount, step_name
 from lightning_prof.analysis.findings.hangs import explain_pause
 from lightning_prof.report.captures import Capture
-from lightning_prof.report.findings import Finding
-from lightning_prof.report.gpu import GpuUse, Sensors
+from lightning_prof.report.findings import Failure, Finding
 from lightning_prof.report.lines import Place
-from lightning_prof.report.progress import Progress
-from lightning_prof.report.ranks import AllRanks
+from lightning_prof.report.memory import Memory
 from lightning_prof.report.schema import Report
 from lightning_prof.report.shares import steady_total
 from lightning_prof.report.system import System
 
-
-def present(*phrases: object) -> list[str]:
-    """The phrases that apply. One that does not is None, or whatever else made its condition false."""
-    return [phrase for phrase in phrases if phrase and isinstance(phrase, str)]
+_PHASES_WITH_MEMORY = ("rollout", "validation", "test", "predict")
+_STEP_PARTS_WITH_MEMORY = ("forward", "backward", "optimizer")
 
 
 def outcome(report: Report) -> str:
@@ -24,51 +21,69 @@ def outcome(report: Report) -> str:
 
 
 def hardware_facts(system: System) -> list[str]:
-    return present(
-        system.gpu_name and f"{system.gpu_name} ({size(system.gpu_memory_bytes)})",
-        None if system.gpu_name or system.device == "cpu" else system.device,
-        None if system.cpu_count is None else counted(system.cpu_count, "CPU"),
-        system.platform,
-        system.python and f"Python {system.python}",
-        system.torch and f"torch {system.torch}",
-        system.lightning and f"Lightning {system.lightning}",
-        system.gpu_name and system.cuda and f"CUDA {system.cuda}",
-    )
+    facts = []
+    if system.gpu_name:
+        facts.append(f"{system.gpu_name} ({size(system.gpu_memory_bytes)})")
+    elif system.device and system.device != "cpu":
+        facts.append(system.device)
+    if system.cpu_count is not None:
+        facts.append(counted(system.cpu_count, "CPU"))
+    if system.platform:
+        facts.append(system.platform)
+    for name, version in (("Python", system.python), ("torch", system.torch), ("Lightning", system.lightning)):
+        if version:
+            facts.append(f"{name} {version}")
+    if system.gpu_name and system.cuda:
+        facts.append(f"CUDA {system.cuda}")
+    return facts
 
 
 def model_facts(system: System) -> list[str]:
-    frozen = system.trainable_parameters not in (None, system.parameters)
-    # With no model's name, the count is of what the optimizers hold.
-    counted_ones = "trained parameters" if system.loop == "plain" and system.module is None else "parameters"
-    return present(
-        None if system.parameters is None else f"{amount(system.parameters)} {counted_ones}",
-        f"{amount(system.trainable_parameters)} trainable" if frozen else None,
-        system.precision,
-        ", ".join(present(system.strategy, f"{system.world_size} ranks")) if system.world_size > 1 else None,
-    )
+    facts = []
+    if system.parameters is not None:
+        # With no model's name, the count is of what the optimizers hold.
+        noun = "trained parameters" if system.loop == "plain" and system.module is None else "parameters"
+        facts.append(f"{amount(system.parameters)} {noun}")
+    if system.trainable_parameters not in (None, system.parameters):
+        facts.append(f"{amount(system.trainable_parameters)} trainable")
+    if system.precision:
+        facts.append(system.precision)
+    if system.world_size > 1:
+        ranks = f"{system.world_size} ranks"
+        facts.append(f"{system.strategy}, {ranks}" if system.strategy else ranks)
+    return facts
 
 
-def _at_step(step: int | None, logger_step: int | None) -> str:
-    return "" if step is None else f" at step {step_name(step, logger_step)}"
+def _failure_text(error: Failure, world_size: int) -> str:
+    text = "Out of memory" if error.out_of_memory else error.type
+    if error.rank is not None and world_size > 1:
+        text += f" on rank {error.rank}"
+    if error.phase is None:
+        text += " during set-up"
+    elif error.phase != "other":
+        text += f" in {error.phase}"
+    if error.step is not None:
+        text += f" at step {step_name(error.step, error.logger_step)}"
+    if error.message:
+        text += f": {error.message[:150]}"
+    return text
 
 
 def troubles(report: Report) -> dict[str, str]:
     """Why the run stopped, or where it is stuck."""
     found = {}
-    if (error := report.error) is not None:
-        where = {None: " during set-up", "other": ""}.get(error.phase, f" in {error.phase}")
-        where += _at_step(error.step, error.logger_step)
-        what = "Out of memory" if error.out_of_memory else error.type
-        rank = f" on rank {error.rank}" if error.rank is not None and report.system.world_size > 1 else ""
-        found["Stopped"] = f"{what}{rank}{where}" + (f": {error.message[:150]}" if error.message else "")
-        if error.is_consequence and report.status == "failed" and (silent := (report.all_ranks or AllRanks()).silent):
+    if report.error is not None:
+        found["Stopped"] = _failure_text(report.error, report.system.world_size)
+        silent = report.all_ranks.silent if report.all_ranks else []
+        if report.error.is_consequence and report.status == "failed" and silent:
             found["Lost"] = (
                 f"No ending was saved by {rank_names(silent)}. A process that is killed, as for lack of memory, leaves "
                 "none, and the others then lose their connection to it."
             )
     if report.status == "killed":
         found["Killed"] = "The run left no ending, as when memory or a job's time runs out. This is what it last saved."
-    if (pause := explain_pause(report)) is not None and not any(one.kind == "hang" for one in report.findings):
+    pause = explain_pause(report)
+    if pause is not None and not any(finding.kind == "hang" for finding in report.findings):
         found["Paused"] = pause.finding.evidence
     return found
 
@@ -79,13 +94,15 @@ def rank_count(report: Report) -> int:
 
 def rank_facts(report: Report) -> dict[str, list[str]]:
     """The distributions, for a job so large that the table of ranks has only some."""
-    spreads = report.all_ranks.spreads if report.all_ranks and rank_count(report) > len(report.ranks) else {}
+    if report.all_ranks is None or report.all_ranks.count <= len(report.ranks):
+        return {}
     shown = {"work_s": ("Work", duration), "waiting_s": ("Waiting", duration), "peak_bytes": ("Peak", size)}
-    return {
-        label: ["by rank", *(f"{name} {unit(value)}" for name, value in vars(spreads[key]).items())]
-        for key, (label, unit) in shown.items()
-        if key in spreads
-    }
+    facts = {}
+    for key, (label, unit) in shown.items():
+        if key in report.all_ranks.spreads:
+            figures = [f"{name} {unit(value)}" for name, value in vars(report.all_ranks.spreads[key]).items()]
+            facts[label] = ["by rank", *figures]
+    return facts
 
 
 def is_threat(finding: Finding) -> bool:
@@ -93,9 +110,14 @@ def is_threat(finding: Finding) -> bool:
 
 
 def finding_title(finding: Finding) -> str:
-    unknown = "a threat to the run" if is_threat(finding) else "slows every step"
-    gain = unknown if finding.seconds_lost is None else f"up to {duration(finding.seconds_lost)} to gain"
-    return f"{finding.kind}{'' if finding.rank is None else f' on rank {finding.rank}'}: {gain}"
+    title = finding.kind
+    if finding.rank is not None:
+        title += f" on rank {finding.rank}"
+    if finding.seconds_lost is not None:
+        return f"{title}: up to {duration(finding.seconds_lost)} to gain"
+    if is_threat(finding):
+        return f"{title}: a threat to the run"
+    return f"{title}: slows every step"
 
 
 def finding_cost(finding: Finding) -> str | None:
@@ -106,17 +128,26 @@ def finding_cost(finding: Finding) -> str | None:
 
 
 def finding_text(finding: Finding) -> str:
-    return " ".join(present(finding.evidence, finding_cost(finding)))
+    sentences = (finding.evidence, finding_cost(finding))
+    return " ".join(sentence for sentence in sentences if sentence)
 
 
 def brief_finding(finding: Finding) -> str:
-    return finding.kind + (f" at {line_name(finding.place.file, finding.place.line)}" if finding.place else "")
+    if finding.place is None:
+        return finding.kind
+    return f"{finding.kind} at {line_name(finding.place.file, finding.place.line)}"
 
 
 def brief_figures(steps: int, samples_per_s: float | None, step_s: float | None, peak_bytes: int | None) -> list[str]:
     """A run's figures, where it has only a line."""
-    speed = f"{amount(samples_per_s)} samples/s" if samples_per_s else step_s and f"{duration(step_s)} a step"
-    return present(counted(steps, "step"), speed, peak_bytes and f"peak {size(peak_bytes)}")
+    figures = [counted(steps, "step")]
+    if samples_per_s:
+        figures.append(f"{amount(samples_per_s)} samples/s")
+    elif step_s:
+        figures.append(f"{duration(step_s)} a step")
+    if peak_bytes:
+        figures.append(f"peak {size(peak_bytes)}")
+    return figures
 
 
 def place_name(place: Place) -> str:
@@ -128,11 +159,21 @@ def line_label(place: Place, source: str | None) -> str:
 
 
 def source_at(report: Report, place: Place) -> str | None:
-    rival = report.samples and report.samples.rival
-    lines = (*report.lines, *(line for rank in report.ranks for line in rank.lines), *([rival] if rival else ()))
-    hangs = report.all_ranks.hangs if report.all_ranks else [report.hang] if report.hang else []
-    saved = report.sources.get(f"{place.file}:{place.line}")
-    return next((one.source for one in (*hangs, *lines) if one.place == place), saved)
+    """The source text of the line at `place`, from whichever section of the report has it."""
+    hangs = report.all_ranks.hangs if report.all_ranks else [report.hang]
+    for hang in hangs:
+        if hang and hang.place == place:
+            return hang.source
+    lines = list(report.lines)
+    for rank in report.ranks:
+        lines += rank.lines
+    for line in lines:
+        if line.place == place:
+            return line.source
+    rival = report.samples.rival if report.samples else None
+    if rival and rival.place == place:
+        return rival.source
+    return report.sources.get(f"{place.file}:{place.line}")
 
 
 def no_findings(report: Report) -> str | None:
@@ -149,56 +190,79 @@ def averaged_epochs(report: Report) -> str | None:
 
 
 def step_facts(report: Report) -> dict[str, list[str]]:
+    """Short phrases about the steps, under their labels."""
     facts = {"Steps": _step_counts(report), "Step time": _step_times(report), "Speed": _speeds(report)}
     optional = {"Progress": _progress(report), "Goodput": _goodput(report), "GPU": _gpu_use(report)}
     return facts | {name: items for name, items in optional.items() if items} | rank_facts(report)
 
 
 def _progress(report: Report) -> list[str]:
-    progress, done = report.progress or Progress(), report.steps.count
-    total = progress.total_steps
-    left = "about {} left" if report.status == "running" else "the rest would take about {}"
-    return present(
-        f"step {done:,} of {total:,} ({done / total:.0%})" if total and total > done else None,
-        left.format(duration(progress.left_s)) if progress.left_s else None,
-        f"resumed after {counted(progress.first_update, 'update')}" if progress.first_update else None,
-    )
+    progress = report.progress
+    if progress is None:
+        return []
+    facts = []
+    done, total = report.steps.count, progress.total_steps
+    if total and total > done:
+        facts.append(f"step {done:,} of {total:,} ({done / total:.0%})")
+    if progress.left_s:
+        left = duration(progress.left_s)
+        facts.append(f"about {left} left" if report.status == "running" else f"the rest would take about {left}")
+    if progress.first_update:
+        facts.append(f"resumed after {counted(progress.first_update, 'update')}")
+    return facts
 
 
 def _goodput(report: Report) -> list[str]:
-    if (progress := report.progress) is None or progress.goodput is None:
+    progress = report.progress
+    if progress is None or progress.goodput is None:
         return []
     return [f"{progress.goodput:.0%} of the job's {duration(progress.elapsed_s)} went into training"]
 
 
 def gpu_idle_share(report: Report) -> float | None:
-    idle_s, seconds = (report.gpu or GpuUse()).idle_s, steady_total(report.phases)
-    return min(idle_s / seconds, 1) if idle_s is not None and seconds > 0 else None
+    steady_s = steady_total(report.phases)
+    if report.gpu is None or report.gpu.idle_s is None or steady_s <= 0:
+        return None
+    return min(report.gpu.idle_s / steady_s, 1)
 
 
 def _gpu_use(report: Report) -> list[str]:
-    sensors, idle = (report.gpu or GpuUse()).sensors or Sensors(), gpu_idle_share(report)
-    return present(
-        None if idle is None else f"idle up to {idle:.0%}",
-        None if sensors.utilization is None else f"utilization {sensors.utilization:.0%}",
-        f"{sensors.power_w:,.0f} W" if sensors.power_w else None,
-        f"{sensors.energy_j / 3600:,.3g} Wh" if sensors.energy_j else None,
-        f"{sensors.clock_mhz:,.0f} MHz" if sensors.clock_mhz else None,
-        *(f"throttled by {reason} {share:.0%} of the time" for reason, share in (sensors.throttled or {}).items()),
-        f"other processes hold {size(sensors.other_processes_bytes)}" if sensors.other_processes_bytes else None,
-    )
+    facts = []
+    idle = gpu_idle_share(report)
+    if idle is not None:
+        facts.append(f"idle up to {idle:.0%}")
+    if report.gpu is None or report.gpu.sensors is None:
+        return facts
+    sensors = report.gpu.sensors
+    if sensors.utilization is not None:
+        facts.append(f"utilization {sensors.utilization:.0%}")
+    if sensors.power_w:
+        facts.append(f"{sensors.power_w:,.0f} W")
+    if sensors.energy_j:
+        facts.append(f"{sensors.energy_j / 3600:,.3g} Wh")
+    if sensors.clock_mhz:
+        facts.append(f"{sensors.clock_mhz:,.0f} MHz")
+    for reason, share in (sensors.throttled or {}).items():
+        facts.append(f"throttled by {reason} {share:.0%} of the time")
+    if sensors.other_processes_bytes:
+        facts.append(f"other processes hold {size(sensors.other_processes_bytes)}")
+    return facts
 
 
 def _step_counts(report: Report) -> list[str]:
     steps = report.steps
-    return present(
-        f"{steps.count:,}",
-        f"{steps.warmup:,} warm-up" if steps.warmup else None,
-        f"{steps.captured:,} captured" if steps.captured else None,
-        f"{steps.timed:,} timed" if steps.timed != steps.count else None,
-        f"{report.stalls.count:,} stalled" if report.stalls.count else None,
-        f"start-up took {duration(report.startup_s)}" if report.startup_s else None,
-    )
+    facts = [f"{steps.count:,}"]
+    if steps.warmup:
+        facts.append(f"{steps.warmup:,} warm-up")
+    if steps.captured:
+        facts.append(f"{steps.captured:,} captured")
+    if steps.timed != steps.count:
+        facts.append(f"{steps.timed:,} timed")
+    if report.stalls.count:
+        facts.append(f"{report.stalls.count:,} stalled")
+    if report.startup_s:
+        facts.append(f"start-up took {duration(report.startup_s)}")
+    return facts
 
 
 def _step_times(report: Report) -> list[str]:
@@ -211,13 +275,88 @@ def _step_times(report: Report) -> list[str]:
 
 def _speeds(report: Report) -> list[str]:
     steps = report.steps
-    return present(
-        None if steps.samples_per_s is None else f"{amount(steps.samples_per_s)} samples/s",
-        None if steps.tokens_per_s is None else f"{amount(steps.tokens_per_s)} tokens/s",
-        None if steps.flops_per_s is None else f"{flops(steps.flops_per_s)}/s",
-        None if steps.mfu is None else f"MFU {steps.mfu:.1%}",
-        f"over {rank_count(report):,} ranks" if rank_count(report) > 1 and steps.samples_per_s else None,
-    )
+    facts = []
+    if steps.samples_per_s is not None:
+        facts.append(f"{amount(steps.samples_per_s)} samples/s")
+    if steps.tokens_per_s is not None:
+        facts.append(f"{amount(steps.tokens_per_s)} tokens/s")
+    if steps.flops_per_s is not None:
+        facts.append(f"{flops(steps.flops_per_s)}/s")
+    if steps.mfu is not None:
+        facts.append(f"MFU {steps.mfu:.1%}")
+    if rank_count(report) > 1 and steps.samples_per_s:
+        facts.append(f"over {rank_count(report):,} ranks")
+    return facts
+
+
+def memory_parts(memory: Memory) -> dict[str, int]:
+    """What the peak is made of, without the parts that are empty."""
+    parts = {
+        "parameters": memory.parameter_bytes,
+        "buffers": memory.buffer_bytes,
+        "gradients": memory.gradient_bytes,
+        "optimizer": memory.optimizer_bytes,
+        "activations and the rest": memory.activation_bytes,
+    }
+    if memory.measure == "rss":
+        parts["libraries and data"] = memory.baseline_bytes
+        parts["workers"] = memory.worker_bytes
+    else:
+        parts["other tensors"] = memory.baseline_bytes
+    return {name: held for name, held in parts.items() if held and held > 0}
+
+
+def memory_facts(report: Report) -> dict[str, list[str]]:
+    """Short phrases about memory, under their labels."""
+    memory = report.memory
+    if memory is None or memory.peak_bytes is None:
+        return {}
+    by_phase = "Peaks" if memory.measure == "cuda_allocated" else "Tensors"
+    facts = {
+        "Memory": _memory_use(report, memory),
+        "Made of": [f"{name} {size(held)}" for name, held in memory_parts(memory).items()],
+        by_phase: _memory_by_phase(memory),
+        "Batch": _memory_by_batch(memory),
+    }
+    return {name: items for name, items in facts.items() if items}
+
+
+def _memory_use(report: Report, memory: Memory) -> list[str]:
+    on_gpu = memory.measure == "cuda_allocated"
+    facts = []
+    if len(report.ranks) > 1:
+        facts.append(f"rank {report.rank}")
+    where = "on the GPU" if on_gpu else "(RSS)"
+    facts.append(f"peak {size(memory.peak_bytes)} of {size(memory.capacity_bytes)} {where}")
+    facts.append(f"{size(memory.headroom_bytes)} to spare")
+    if on_gpu:
+        facts.append(f"{size(memory.reserved_bytes)} reserved")
+        facts.append(f"host {size(memory.host_peak_bytes)}")
+    if memory.growth_bytes_per_step:
+        facts.append(f"grows {size(memory.growth_bytes_per_step)} a step")
+    if memory.worker_growth_bytes_per_step:
+        facts.append(f"workers grow {size(memory.worker_growth_bytes_per_step)} a step")
+    return facts
+
+
+def _memory_by_phase(memory: Memory) -> list[str]:
+    facts = []
+    for path, held in memory.phases.items():
+        is_step_part = parent_of(path) == "gradient" and leaf_of(path) in _STEP_PARTS_WITH_MEMORY
+        if is_step_part or path in _PHASES_WITH_MEMORY:
+            facts.append(f"{leaf_of(path)} {size(held)}")
+    return facts
+
+
+def _memory_by_batch(memory: Memory) -> list[str]:
+    facts = []
+    if memory.inference_peak_bytes:
+        facts.append(f"inference at 1: {size(memory.inference_peak_bytes)}")
+    if memory.training_peak_bytes:
+        facts.append(f"training at {memory.batch_size}: {size(memory.training_peak_bytes)}")
+    if memory.max_batch_size is not None:
+        facts.append(f"about {amount(memory.max_batch_size)} should fit (an estimate)")
+    return facts
 
 
 def gaps(report: Report) -> list[str]:
@@ -229,7 +368,9 @@ def gaps(report: Report) -> list[str]:
     notes = [f"{key}: {report.unmeasured[key]}" for key in shown if key in report.unmeasured]
     if report.steps.uncounted_operators:
         notes.append(f"FLOPs leave out {', '.join(report.steps.uncounted_operators[:5])}")
-    return notes + (report.memory.notes if report.memory else [])
+    if report.memory:
+        notes += report.memory.notes
+    return notes
 
 
 def window_name(capture: Capture) -> str:

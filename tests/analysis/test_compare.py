@@ -5,7 +5,7 @@ import pytest
 
 from lightning_prof import ProfilerSuite, compare, phase
 from lightning_prof.cli.main import main
-from lightning_prof.render.markdown import comparison_markdown
+from lightning_prof.render.comparison import comparison_markdown
 from lightning_prof.report.findings import Finding
 from lightning_prof.report.lines import Line, Place, Samples
 from tests.toys import Toy, loader, profile, spend

@@ -12,10 +12,10 @@ from rich.console import Console
 from lightning_prof import Report, compare, phase
 from lightning_prof._units import amount, duration, size
 from lightning_prof.engine import run as engine
+from lightning_prof.render.comparison import comparison_markdown
 from lightning_prof.render.console.comparison import print_comparison
 from lightning_prof.render.console.report import print_report
 from lightning_prof.render.html.page import html_page
-from lightning_prof.render.markdown import comparison_markdown
 from lightning_prof.report.findings import Finding
 from lightning_prof.report.lines import Place
 from tests.analysis.test_stored_reports import SCHEMA_1

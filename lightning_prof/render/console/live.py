@@ -10,7 +10,6 @@ from lightning_prof._units import amount, duration, rank_names
 from lightning_prof.render import wording
 from lightning_prof.render.console.report import add_facts, add_findings, label
 from lightning_prof.render.console.screen import Screen
-from lightning_prof.render.memory_facts import memory_facts
 from lightning_prof.render.tables import phase_table, rank_table
 from lightning_prof.report.schema import Report
 
@@ -18,7 +17,10 @@ _PHASES_SHOWN = 12
 
 
 def live_frame(report: Report, earlier: Report, silent: Sequence[int], silence: str | None) -> Screen:
-    """`earlier` gives the latest speed. `silent` are ranks that did not answer, and `silence` is set if none did."""
+    """The screen for one look at a job.
+
+    `earlier` gives the latest speed. `silent` are ranks that did not answer, and `silence` is set if none did.
+    """
     screen = Screen()
     screen.gap()
     screen.heading(f"lightning_prof: {wording.outcome(report)}")
@@ -27,7 +29,7 @@ def live_frame(report: Report, earlier: Report, silent: Sequence[int], silence: 
     for name, text in wording.troubles(report).items():
         screen.wrapped(text, label(name), "red")
     screen.listed(_lately(report, earlier), label("Now"))
-    memory = {name: facts for name, facts in memory_facts(report).items() if name == "Memory"}
+    memory = {name: facts for name, facts in wording.memory_facts(report).items() if name == "Memory"}
     add_facts(screen, wording.step_facts(report) | memory)
     add_findings(screen, report)
     screen.table(phase_table(report, _PHASES_SHOWN).without("iteration_s"))
@@ -37,7 +39,8 @@ def live_frame(report: Report, earlier: Report, silent: Sequence[int], silence: 
 
 
 def _lately(report: Report, earlier: Report) -> list[str]:
-    steps, seconds = report.steps.count - earlier.steps.count, report.wall_s - earlier.wall_s
+    steps = report.steps.count - earlier.steps.count
+    seconds = report.wall_s - earlier.wall_s
     if report.status != "running" or report.started_at != earlier.started_at or seconds <= 0 or steps <= 0:
         return []
     return [f"{amount(steps / seconds)} steps/s over the last {duration(seconds)}"]

@@ -10,7 +10,6 @@ from lightning_prof._secrets import masked_text
 from lightning_prof._units import counted, printable
 from lightning_prof.render import wording
 from lightning_prof.render.console.screen import WIDTH, Screen
-from lightning_prof.render.memory_facts import memory_facts
 from lightning_prof.render.tables import console_tables, phase_table
 from lightning_prof.report.findings import Finding
 from lightning_prof.report.lines import Place
@@ -26,7 +25,8 @@ def print_report(report: Report, saved_as: str | None = None) -> None:
     screen = Screen()
     _header(screen, report)
     add_findings(screen, report)
-    if (total_s := timeline_seconds(report.phases)) > 0:
+    total_s = timeline_seconds(report.phases)
+    if total_s > 0:
         _glance(screen, report, total_s)
         _phases(screen, report)
     for table in console_tables(report):
@@ -37,13 +37,18 @@ def print_report(report: Report, saved_as: str | None = None) -> None:
 
 
 def print_line(report: Report, saved_as: str | None = None) -> None:
-    """For a run that adds nothing to what has been printed. The line is never broken, so that it can be searched."""
-    steps, peak_bytes = report.steps, report.memory.peak_bytes if report.memory else None
-    figures = wording.brief_figures(steps.count, steps.samples_per_s, steps.mean_s, peak_bytes)
-    path = saved_as and masked_text(_from_here(saved_as))
-    parts = wording.present(wording.outcome(report), *figures, *map(wording.brief_finding, report.findings[:1]), path)
+    """Prints one line, for a run that adds nothing new. The line is never broken, so that it can be searched."""
+    steps = report.steps
+    peak_bytes = report.memory.peak_bytes if report.memory else None
+    parts = [wording.outcome(report)]
+    parts += wording.brief_figures(steps.count, steps.samples_per_s, steps.mean_s, peak_bytes)
+    if report.findings:
+        parts.append(wording.brief_finding(report.findings[0]))
+    if saved_as:
+        parts.append(masked_text(_from_here(saved_as)))
     screen = Screen()
-    screen.lines.append(Text.assemble(("lightning_prof: ", "bold"), printable(" · ".join(parts))))
+    line = " · ".join(part for part in parts if part)
+    screen.lines.append(Text.assemble(("lightning_prof: ", "bold"), printable(line)))
     screen.show()
 
 
@@ -62,10 +67,12 @@ def _header(screen: Screen, report: Report) -> None:
 
 def add_findings(screen: Screen, report: Report) -> None:
     screen.gap()
-    if all_well := wording.no_findings(report):
+    all_well = wording.no_findings(report)
+    if all_well:
         screen.wrapped(all_well, style="green")
     for number, finding in enumerate(report.findings[:_FINDINGS_SHOWN], 1):
-        add_finding(screen, number, finding, wording.source_at(report, finding.place) if finding.place else None)
+        source = wording.source_at(report, finding.place) if finding.place else None
+        add_finding(screen, number, finding, source)
     screen.listed((finding.kind for finding in report.findings[_FINDINGS_SHOWN:]), "Also in the report: ", "dim")
 
 
@@ -89,7 +96,7 @@ def _from_here(path: str) -> str:
 
 
 def _place(screen: Screen, place: Place, source: str | None) -> None:
-    """Each on one line, so that a terminal can follow the path."""
+    """Adds the place and its source, each on one line so that a terminal can follow the path."""
     name = re.sub(r"^.*-packages[/\\]", "", _from_here(wording.place_name(place)))
     room = screen.width - 5
     screen.wrapped(name if len(name) <= room else f"…{name[-room:]}", "   ", "cyan")
@@ -103,8 +110,13 @@ def _glance(screen: Screen, report: Report, total_s: float) -> None:
         return
     rollout, gradient = (min(max(report.phases[name].seconds / total_s, 0), 1) for name in ("rollout", "gradient"))
     width = screen.width
-    first, second = round(rollout * width), min(round((rollout + gradient) * width), width)
-    bar = Text.assemble(("█" * first, "magenta"), ("▒" * (second - first), "cyan"), ("░" * (width - second), "dim"))
+    rollout_end = round(rollout * width)
+    gradient_end = min(round((rollout + gradient) * width), width)
+    bar = Text.assemble(
+        ("█" * rollout_end, "magenta"),
+        ("▒" * (gradient_end - rollout_end), "cyan"),
+        ("░" * (width - gradient_end), "dim"),
+    )
     keys = [
         Text(f"█ rollout {rollout:.0%}", "bold magenta"),
         Text(f"▒ gradient {gradient:.0%}", "bold cyan"),
@@ -118,17 +130,19 @@ def _glance(screen: Screen, report: Report, total_s: float) -> None:
 def _phases(screen: Screen, report: Report) -> None:
     table = phase_table(report, _PHASES_SHOWN)
     screen.table(table)
-    averaged, left_out = wording.averaged_epochs(report), len(report.phases) - len(table.rows)
-    notes = [
-        averaged and f"iteration: {averaged}",
-        f"the report has {counted(left_out, 'shorter phase')} too" if left_out else None,
-    ]
+    notes = []
+    averaged = wording.averaged_epochs(report)
+    if averaged:
+        notes.append(f"iteration: {averaged}")
+    left_out = len(report.phases) - len(table.rows)
+    if left_out:
+        notes.append(f"the report has {counted(left_out, 'shorter phase')} too")
     screen.listed(notes, style="dim")
 
 
 def _facts(screen: Screen, report: Report) -> None:
     screen.gap()
-    add_facts(screen, wording.step_facts(report) | memory_facts(report))
+    add_facts(screen, wording.step_facts(report) | wording.memory_facts(report))
     for note in wording.gaps(report)[:_NOTES_SHOWN]:
         screen.wrapped(note, label("Note"))
 

@@ -5,10 +5,9 @@ from contextlib import suppress
 from datetime import datetime
 
 from lightning_prof._units import counted, duration
-from lightning_prof.analysis.restarts import RestartedJob
-from lightning_prof.analysis.runs import ListedRun, Listing
+from lightning_prof.analysis.runs import ListedRun, Listing, RestartedJob
 from lightning_prof.render.console.screen import Screen
-from lightning_prof.render.wording import brief_figures, brief_finding, present
+from lightning_prof.render.wording import brief_figures, brief_finding
 
 
 def print_runs(listing: Listing, root: str) -> None:
@@ -25,7 +24,8 @@ def _add_run(screen: Screen, run: ListedRun) -> None:
     style = {"finished": "bold", "failed": "bold red", "killed": "bold red"}.get(run.status, "bold yellow")
     screen.listed((_local_time(run.started_at), f"{run.stage} {run.status}", _short(run.path)), style=style)
     figures = brief_figures(run.steps, run.samples_per_s, run.step_s, run.peak_bytes)
-    screen.listed(present(*figures, _goodput(run.goodput), run.top_finding and brief_finding(run.top_finding)), "  ")
+    top_finding = brief_finding(run.top_finding) if run.top_finding else None
+    screen.listed([*figures, _goodput(run.goodput), top_finding], "  ")
     screen.listed((f"{name}={_value(value)}" for name, value in run.settings.items()), "  ", "cyan", " ")
 
 
@@ -36,12 +36,9 @@ def _add_job(screen: Screen, job: RestartedJob) -> None:
         style="bold",
     )
     screen.listed((_short(path) for path in job.paths), "  Runs     ")
-    losses = (
-        f"{duration(job.startup_s)} to start-up",
-        f"{duration(job.repeated_s)} to {counted(job.repeated_updates, 'update')} done twice"
-        if job.repeated_s
-        else None,
-    )
+    losses = [f"{duration(job.startup_s)} to start-up"]
+    if job.repeated_s:
+        losses.append(f"{duration(job.repeated_s)} to {counted(job.repeated_updates, 'update')} done twice")
     screen.listed(losses, "  Lost     ")
     if job.between_s:
         screen.wrapped(f"{duration(job.between_s)} between the runs", "  Waited   ")
@@ -51,7 +48,7 @@ def _add_job(screen: Screen, job: RestartedJob) -> None:
 
 
 def _short(path: str) -> str:
-    """As `report` and `compare` take it."""
+    """A report's path in the short form that `report` and `compare` take."""
     return path.removesuffix(f"{os.sep}report.json")
 
 

@@ -3,17 +3,17 @@
 import os
 import re
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import rich
+import rich.table
 from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
 from lightning_prof._units import printable
-from lightning_prof.render.console.table import rich_tables
-from lightning_prof.render.table import Table
+from lightning_prof.render.table import Table, Tone
 
 WIDTH = 80
 _LEAST_WIDTH, _MOST_WIDTH = 32, 120
@@ -21,6 +21,18 @@ _LONGEST_TEXT = 4000
 _MOST_ITEMS = 200
 _GLUE = "\x00"
 _IN_ASCII = str.maketrans({"─": "-", "·": "|", "µ": "u", "█": "#", "▒": "=", "░": ".", "…": "~", "×": "x", "±": "~"})
+_LEAST_NAME_WIDTH = 14
+_LONGEST_LABEL = 1000  # wider than any screen
+_STYLES: dict[Tone, str] = {
+    "plain": "",
+    "strong": "bold",
+    "quiet": "dim",
+    "good": "green",
+    "bad": "red",
+    "group": "cyan",
+    "rollout": "bold magenta",
+    "gradient": "bold cyan",
+}
 
 
 class Screen:
@@ -37,7 +49,8 @@ class Screen:
             self.lines.append(Text())
 
     def heading(self, title: str) -> None:
-        if (rule := self.width - 4 - cell_len(title)) > 0:
+        rule = self.width - 4 - cell_len(title)
+        if rule > 0:
             self.lines.append(Text.assemble(("── ", "dim"), (printable(title), "bold"), (" " + "─" * rule, "dim")))
         else:
             self.wrapped(title, "── ", "bold", "dim")
@@ -57,7 +70,7 @@ class Screen:
 
     def listed(self, items: Iterable[str | None], first: str = "", style: str = "", between: str = " · ") -> None:
         """Items in a row, broken only between items."""
-        shown = list(filter(None, items))
+        shown = [item for item in items if item]
         if len(shown) > _MOST_ITEMS:
             shown[_MOST_ITEMS:] = [f"and {len(shown) - _MOST_ITEMS:,} more"]
         lines: list[str] = []
@@ -66,12 +79,15 @@ class Screen:
                 lines[-1] += between + item
             else:
                 lines.append(item)
-        for number, line in enumerate(lines):
-            self.wrapped(line, " " * len(first) if number else first, style)
+        for line in lines:
+            self.wrapped(line, first, style)
+            first = " " * len(first)
 
     def table(self, table: Table[Any]) -> None:
         """A table after a gap, or nothing if it has no rows."""
-        for part in rich_tables(table, self.width) if table.rows else ():
+        if not table.rows:
+            return
+        for part in _rich_tables(table, self.width):
             self.gap()
             for segments in self._console.render_lines(part, self._console.options.update_width(self.width)):
                 line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
@@ -88,3 +104,44 @@ class Screen:
         except (UnicodeEncodeError, LookupError):
             text.plain = text.plain.translate(_IN_ASCII).encode("ascii", "replace").decode()
         return text
+
+
+def _rich_tables(table: Table[Any], width: int) -> Iterator[rich.table.Table]:
+    """Lays a table out so that no figure is cut, however narrow the terminal is.
+
+    Names are on the left, cut if need be. Columns that do not fit beside them go in a further table.
+    """
+    title, *headings = (printable(column.heading) for column in table.columns)
+    labels = []
+    figures_by_row = []
+    widths = [cell_len(heading) for heading in headings]
+    for row in table.rows:
+        name, *figures = map(printable, table.cells(row))
+        label = f"{'  ' * row.depth}{name} {printable(row.remark)}"
+        labels.append(label[:_LONGEST_LABEL].rstrip())
+        figures_by_row.append(figures)
+        for index, figure in enumerate(figures):
+            widths[index] = max(widths[index], cell_len(figure))
+    name_width = max(cell_len(label) for label in (title, *labels))
+    has_room = name_width + sum(widths) + 3 * len(widths) <= width
+    gap = 3 if has_room else 2
+    for part in _parts([gap + column_width for column_width in widths], width - _LEAST_NAME_WIDTH):
+        drawn = rich.table.Table(box=None, padding=0, expand=True, header_style="bold")
+        drawn.add_column(Text(title[0].upper() + title[1:], no_wrap=False), ratio=1, no_wrap=True)
+        for index in part:
+            drawn.add_column(Text(headings[index]), justify="right", width=gap + widths[index], no_wrap=True)
+        for row, label, figures in zip(table.rows, labels, figures_by_row, strict=True):
+            cells = [Text(figures[index]) for index in part]
+            drawn.add_row(Text(label), *cells, style=_STYLES[row.tone])
+        yield drawn
+
+
+def _parts(widths: list[int], room: int) -> list[list[int]]:
+    """The columns' positions, in runs that each fit in `room`."""
+    parts: list[list[int]] = []
+    for index in range(len(widths)):
+        if parts and sum(widths[parts[-1][0] : index + 1]) <= room:
+            parts[-1].append(index)
+        else:
+            parts.append([index])
+    return parts

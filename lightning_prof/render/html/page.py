@@ -8,9 +8,7 @@ from markupsafe import Markup, escape
 from lightning_prof._units import printable
 from lightning_prof.render import tables, wording
 from lightning_prof.render.figures import colour_of, render_figures
-from lightning_prof.render.flamegraph import flamegraph_svg
-from lightning_prof.render.memory_facts import memory_facts
-from lightning_prof.render.stacks import named_stacks
+from lightning_prof.render.flamegraph import flamegraph_svg, named_stacks
 from lightning_prof.report.schema import Report
 
 _MAX_TEXT = 600
@@ -18,7 +16,7 @@ _FLAMES_WIDTH = 1000
 
 
 def html_page(report: Report, folder: str = ".") -> bytes:
-    """`folder` leads from the page to the report's folder, for the links to captures."""
+    """The report as a page. `folder` leads from the page to the report's folder, for the links to captures."""
     return _render("page.html", report, folder).encode()
 
 
@@ -55,17 +53,18 @@ _TEMPLATES.filters.update(clipped=_clipped, colour=colour_of, link=_link)
 
 
 def _render(template: str, report: Report, folder: str | None) -> str:
-    figures = {name: Markup(svg[svg.index(b"<svg") :].decode()) for name, svg in render_figures(report, "svg").items()}
-    if stacks := named_stacks(report):
-        figures["flames"] = Markup(
-            flamegraph_svg(stacks, "Sampled time", _FLAMES_WIDTH).replace("$", "\N{FULLWIDTH DOLLAR SIGN}")
-        )
+    figures = {}
+    for name, svg in render_figures(report, "svg").items():
+        figures[name] = Markup(svg[svg.index(b"<svg") :].decode())
+    stacks = named_stacks(report)
+    if stacks:
+        flames = flamegraph_svg(stacks, "Sampled time", _FLAMES_WIDTH)
+        figures["flames"] = Markup(flames.replace("$", "\N{FULLWIDTH DOLLAR SIGN}"))
     return _TEMPLATES.get_template(template).render(
         report=report,
         title=f"{report.system.module or 'lightning_prof'}: {wording.outcome(report)}",
         folder=folder,
         figures=figures,
-        memory_facts=memory_facts(report),
         section_tables=tables.page_tables(report),
         tables=tables,
         wording=wording,

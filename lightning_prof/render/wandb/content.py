@@ -18,9 +18,8 @@ def key_prefix(report: Report) -> str:
 
 
 def summary(report: Report) -> dict[str, Any]:
-    steps, memory, total = report.steps, report.memory, timeline_seconds(report.phases)
-    top = report.findings[0] if report.findings else None
-    figures = {
+    steps = report.steps
+    figures: dict[str, Any] = {
         "status": report.status,
         "wall_s": report.wall_s,
         "step_mean_s": steps.mean_s,
@@ -29,20 +28,27 @@ def summary(report: Report) -> dict[str, Any]:
         "samples_per_s": steps.samples_per_s,
         "tokens_per_s": steps.tokens_per_s,
         "mfu": steps.mfu,
-        "goodput": report.progress and report.progress.goodput,
-        "gpu_idle_share": wording.gpu_idle_share(report),
-        **{name: value for name, value in vars(RolloutFigures.of(report)).items() if name != "shares"},
-        "peak_bytes": memory and memory.peak_bytes,
-        "headroom_bytes": memory and memory.headroom_bytes,
-        "top_finding": top.kind if top else "none",
-        "top_finding_text": top and f"{wording.finding_title(top)}. {wording.finding_text(top)}",
-        "top_finding_seconds_lost": top and top.seconds_lost,
-        **{
-            f"{name}_share": report.phases[name].seconds / total
-            for name in TOP_LEVEL
-            if name in report.phases and total
-        },
     }
+    if report.progress:
+        figures["goodput"] = report.progress.goodput
+    figures["gpu_idle_share"] = wording.gpu_idle_share(report)
+    for name, value in vars(RolloutFigures.of(report)).items():
+        if name != "shares":
+            figures[name] = value
+    if report.memory:
+        figures["peak_bytes"] = report.memory.peak_bytes
+        figures["headroom_bytes"] = report.memory.headroom_bytes
+    if report.findings:
+        top = report.findings[0]
+        figures["top_finding"] = top.kind
+        figures["top_finding_text"] = f"{wording.finding_title(top)}. {wording.finding_text(top)}"
+        figures["top_finding_seconds_lost"] = top.seconds_lost
+    else:
+        figures["top_finding"] = "none"
+    total_s = timeline_seconds(report.phases)
+    for name in TOP_LEVEL:
+        if name in report.phases and total_s:
+            figures[f"{name}_share"] = report.phases[name].seconds / total_s
     return {f"{key_prefix(report)}/{name}": value for name, value in figures.items() if value is not None}
 
 
@@ -61,7 +67,8 @@ def media(report: Report) -> dict[str, Any]:
     ranks, findings = tables["ranks"], tables["findings"]
     if len(ranks.rows) > 1:
         content["charts/ranks"] = wandb.plot.bar(as_wandb(ranks), "rank", "work_s", "Seconds of work, by rank")
-    if timed := [row for row in findings.rows if findings.values(row)["seconds_lost"]]:
+    timed = [row for row in findings.rows if findings.values(row)["seconds_lost"]]
+    if timed:
         chart = as_wandb(Table(findings.columns, timed))
         content["charts/findings"] = wandb.plot.bar(chart, "kind", "seconds_lost", "Seconds lost, by finding")
     for name, picture in render_figures(report, "png").items():

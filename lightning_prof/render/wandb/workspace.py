@@ -35,19 +35,17 @@ _PICTURES = ("phases", "iterations", "step_times", "memory", "memory_parts")
 
 
 def workspace(entity: str, project: str) -> Any:
-    """Building it makes no request; its `save()` does."""
+    """The workspace. Building it makes no request; its `save()` does."""
     import wandb_workspaces.reports.v2 as panels
     import wandb_workspaces.workspaces as workspaces
 
     sections: dict[str, list[Any]] = {
         "Findings and tables": [panels.WeavePanelSummaryTable(table_name=f"prof/run/{name}") for name in WANDB_TABLES],
         "Runs side by side": [panels.BarPlot(title=title, metrics=[key]) for title, key in _BARS.items()],
-        **{
-            section: [panels.LinePlot(title=title, x=_STEP_AXIS, y=list(keys)) for title, keys in plots.items()]
-            for section, plots in _LINES.items()
-        },
-        "Pictures": [panels.MediaBrowser(media_keys=[f"prof/run/charts/{name}"]) for name in _PICTURES],
     }
+    for section, plots in _LINES.items():
+        sections[section] = [panels.LinePlot(title=title, x=_STEP_AXIS, y=list(keys)) for title, keys in plots.items()]
+    sections["Pictures"] = [panels.MediaBrowser(media_keys=[f"prof/run/charts/{name}"]) for name in _PICTURES]
     return workspaces.Workspace(
         entity=entity,
         project=project,
