@@ -30,7 +30,7 @@ def key_of(line: Line) -> LineKey:
 
 
 def seconds_by_line(report: Report) -> dict[LineKey, float]:
-    """Over all the phases in which each line ran."""
+    """Each line's time, over all the phases in which it ran."""
     seconds: dict[LineKey, float] = defaultdict(float)
     for line in steady_lines(report)[:_MOST_LINES]:
         seconds[key_of(line)] += line.seconds
@@ -38,20 +38,28 @@ def seconds_by_line(report: Report) -> dict[LineKey, float]:
 
 
 def lines_by_key(reports: Iterable[Report]) -> dict[LineKey, Line]:
-    return {key_of(line): line for report in reports for line in reversed(steady_lines(report)[:_MOST_LINES])}
+    lines = {}
+    for report in reports:
+        for line in reversed(steady_lines(report)[:_MOST_LINES]):
+            lines[key_of(line)] = line
+    return lines
 
 
 def earlier_key(key: LineKey, before: Collection[LineKey], after: Collection[LineKey]) -> LineKey:
-    """A line that was edited is matched with the most similar one that has gone from its function.
+    """The key that a line of `after` had in `before`.
 
-    A file that only one run has may have been renamed, as a copy of a script is.
+    A line that was edited is matched with the most similar one that has gone from its function. A file that only one
+    run has may have been renamed, as a copy of a script is.
     """
     if key in before or not isinstance(key.text, str):
         return key
-    files_before, files_after = ({one.file_name for one in side} for side in (before, after))
+    files_before = {line.file_name for line in before}
+    files_after = {line.file_name for line in after}
     files = {key.file_name} if key.file_name in files_before else files_before - files_after
-    in_function = (old for old in before if old.file_name in files and old.function == key.function)
-    gone = {str(old.text): old for old in in_function if old not in after}
+    gone = {}
+    for old in before:
+        if old.file_name in files and old.function == key.function and old not in after:
+            gone[str(old.text)] = old
     matcher = SequenceMatcher(b=key.text)
 
     def rough_likeness(text: str) -> float:

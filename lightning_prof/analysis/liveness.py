@@ -25,7 +25,7 @@ def is_gone(report: Report) -> bool:
 
 
 def was_killed(report: Report) -> bool:
-    """A run on another machine is judged by how long it has been silent."""
+    """Whether the run died without an ending. One on another machine is judged by how long it has been silent."""
     if report.status != "running":
         return False
     if report.process is not None and report.process.host == socket.gethostname():

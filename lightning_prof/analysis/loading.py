@@ -38,7 +38,8 @@ def find_report(path: "str | os.PathLike[str]") -> Found:
 
 def _load_folder(folder: Folder, location: str) -> Found:
     for stage in STAGE_PHASE:
-        if (found := report_of_stage(folder, stage, location)) is not None:
+        found = report_of_stage(folder, stage, location)
+        if found is not None:
             return found
     if folder.is_folder("profile"):
         return _load_folder(Folder(folder.locate("profile")), os.path.join(location, "profile"))
@@ -51,8 +52,9 @@ def _load_folder(folder: Folder, location: str) -> Found:
 
 
 def report_of_stage(folder: Folder, stage: str, location: str, parse: Parser = parse_report) -> Found | None:
-    """`location` is what messages call the folder."""
-    name, whole = f"{report_stem(stage)}.json", None
+    """One stage's report, merged from its ranks' files if need be. `location` is what messages call the folder."""
+    name = f"{report_stem(stage)}.json"
+    whole = None
     if folder.is_file(name):
         whole = Found(saved_report(folder, name, os.path.join(location, name), parse), location, folder.locate(name))
         is_final = whole.report.all_ranks is not None and whole.report.status == "finished"
@@ -67,12 +69,13 @@ def report_of_stage(folder: Folder, stage: str, location: str, parse: Parser = p
 
 
 def saved_ranks(folder: Folder, stage: str, location: str) -> dict[int, Source]:
-    """In the order of the ranks."""
-    matches = (re.fullmatch(rf"{report_stem(stage)}-rank(\d+)\.json", name) for name in folder.names())
-    names = {int(match[1]): match[0] for match in matches if match}
-    return {
-        rank: partial(saved_report, folder, names[rank], os.path.join(location, names[rank])) for rank in sorted(names)
-    }
+    """A reader for each rank's file, in the order of the ranks."""
+    sources: dict[int, Source] = {}
+    for name in folder.names():
+        match = re.fullmatch(rf"{report_stem(stage)}-rank(\d+)\.json", name)
+        if match:
+            sources[int(match[1])] = partial(saved_report, folder, name, os.path.join(location, name))
+    return {rank: sources[rank] for rank in sorted(sources)}
 
 
 def saved_report(folder: Folder, name: str, shown: str, parse: Parser = parse_report) -> Report:

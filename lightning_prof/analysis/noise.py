@@ -47,8 +47,10 @@ def rate(pairs: Sequence[tuple[float, float]]) -> Estimate:
     count = min(_BATCHES, len(pairs))
     if count == 1:
         return Estimate(value, (_UNKNOWN_ERROR * value) ** 2)
-    batches = [pairs[len(pairs) * index // count : len(pairs) * (index + 1) // count] for index in range(count)]
-    misses = [sum(seconds - value * done for seconds, done in batch) / work for batch in batches]
+    misses = []
+    for index in range(count):
+        batch = pairs[len(pairs) * index // count : len(pairs) * (index + 1) // count]
+        misses.append(sum(seconds - value * done for seconds, done in batch) / work)
     return Estimate(value, sum(miss**2 for miss in misses) * count / (count - 1), count - 1)
 
 
@@ -59,7 +61,8 @@ def over_runs(runs: Sequence[Estimate]) -> Estimate:
         within = within.plus(run.times(1 / len(runs)))
     if len(runs) == 1:
         return within
-    between = Estimate(mean(run.value for run in runs), variance(run.value for run in runs) / len(runs), len(runs) - 1)
+    values = [run.value for run in runs]
+    between = Estimate(mean(values), variance(values) / len(runs), len(runs) - 1)
     return max(within, between, key=Estimate.margin)
 
 

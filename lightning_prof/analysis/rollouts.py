@@ -23,9 +23,15 @@ def rollout_parts(report: Report) -> dict[str, dict[str, float]]:
     parts: dict[str, dict[str, float]] = defaultdict(dict)
     for path, own in own_seconds(report.phases).items():
         if top_of(path) == "rollout":
-            matching = (part for part, pattern in PARTS.items() if re.search(pattern, path.lower()))
-            parts[next(matching, path)][path] = own
+            parts[_part_of(path)][path] = own
     return parts
+
+
+def _part_of(path: str) -> str:
+    for part, pattern in PARTS.items():
+        if re.search(pattern, path.lower()):
+            return part
+    return path
 
 
 @dataclass
@@ -41,15 +47,16 @@ class RolloutFigures:
 
     @classmethod
     def of(cls, report: Report) -> "RolloutFigures":
-        rollouts, steps = report.rollouts or Rollouts(), report.counts.get("env_steps", Count())
+        rollouts = report.rollouts or Rollouts()
+        steps = report.counts.get("env_steps", Count())
         rollout_s = report.phases["rollout"].seconds if "rollout" in report.phases else 0.0
         parts = {part: sum(paths.values()) for part, paths in rollout_parts(report).items()}
         steady_s = sum(parts.values())
         return cls(
-            steps.total / rollout_s if steps.total and rollout_s else None,
-            steps.per_s,
-            report.counts["episodes"].total if "episodes" in report.counts else None,
-            rollouts.updates / steps.total if steps.total and report.rollouts else None,
-            rollouts.policy_batch,
-            {part: parts[part] / steady_s for part in PARTS if part in parts and steady_s > 0},
+            env_steps_per_rollout_s=steps.total / rollout_s if steps.total and rollout_s else None,
+            env_steps_per_s=steps.per_s,
+            episodes=report.counts["episodes"].total if "episodes" in report.counts else None,
+            updates_per_env_step=rollouts.updates / steps.total if steps.total and report.rollouts else None,
+            policy_batch=rollouts.policy_batch,
+            shares={part: parts[part] / steady_s for part in PARTS if part in parts and steady_s > 0},
         )

@@ -2,21 +2,22 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 
 from lightning_prof._units import rank_names
 from lightning_prof.analysis.findings import find
 from lightning_prof.analysis.ranks.digest import (
     Digest,
+    all_ranks,
+    first_error,
     global_rate,
     highest,
     imbalance,
     ranks_to_list,
     summed_counts,
-    work_a_step,
+    work_per_step,
 )
-from lightning_prof.analysis.ranks.states import all_ranks, first_error
 from lightning_prof.report.captures import Artifact
-from lightning_prof.report.memory import Memory
 from lightning_prof.report.ranks import Rank
 from lightning_prof.report.reading import parse_brief, parse_report
 from lightning_prof.report.schema import MAX_ARTIFACTS, Report, Status
@@ -33,11 +34,11 @@ _PHASES_OVER_ALL_RANKS = 5000  # keeps a merged report under 2 MB
 def summarize_rank(report: Report, ranks: int = 1) -> Rank:
     """A rank's entry in a report: the figures, without the lists."""
     steps = replace(report.steps, slowest=[], uncounted_operators=[])
-    memory: Memory | None = report.memory and replace(report.memory, samples=[], holders=[], notes=[], phases={})
-    phases, sensors = (
-        _largest(report.phases, _PHASES_OVER_ALL_RANKS // ranks),
-        report.gpu.sensors if report.gpu else None,
-    )
+    memory = None
+    if report.memory:
+        memory = replace(report.memory, samples=[], holders=[], notes=[], phases={})
+    phases = _largest(report.phases, _PHASES_OVER_ALL_RANKS // ranks)
+    sensors = report.gpu.sensors if report.gpu else None
     return Rank(report.rank, report.status, steps, phases, memory, sensors=sensors)
 
 
@@ -53,39 +54,47 @@ def at_hand(report: Report) -> Source:
 
 
 def merge_ranks(sources: Sequence[Source]) -> Report:
-    """Each report is read in brief, and only those that the merged one lists are then read whole."""
+    """One report of all ranks. Each is read in brief, and only those that the merged one lists are then read whole."""
     digests: list[Digest] = []
     by_rank: dict[int, Source] = {}
     artifacts: list[Artifact] = []
     for source in sources:
-        digests.append(Digest(brief := source(parse_brief)))
+        brief = source(parse_brief)
+        digests.append(Digest(brief))
         by_rank[brief.rank] = source
         artifacts += brief.artifacts[: MAX_ARTIFACTS - len(artifacts)]
     error = first_error(digests)
-    # If the first rank was killed for another's error, it has saved little, and the report of that other stands in.
-    is_cut_short = error is not None and min(digests, key=lambda one: one.rank).status == "running"
-    digests.sort(key=lambda one: (not (error and is_cut_short and one.rank == error.rank), one.rank))
+    digests.sort(key=lambda digest: digest.rank)
+    if error is not None and digests[0].status == "running":
+        # The first rank was killed for another's error and has saved little, so the report of that other stands in.
+        digests.sort(key=lambda digest: digest.rank != error.rank)
     first = by_rank[digests[0].rank](parse_report)
     by_rank[digests[0].rank] = at_hand(first)
     world_size = first.system.world_size
-    everyone, unmeasured = all_ranks(digests, world_size), dict(first.unmeasured)
+    everyone = all_ranks(digests, world_size)
+    unmeasured = dict(first.unmeasured)
+    behind = [digest.rank for digest in digests if digest.status == "running"]
     if everyone.missing:
         left = f"only {len(digests)} of {world_size} ranks left a report"
         unmeasured["ranks"] = f"{left}; {rank_names(everyone.missing)} saved nothing"
-    elif first.status == "finished" and (behind := [one.rank for one in digests if one.status == "running"]):
+    elif first.status == "finished" and behind:
         unmeasured["ranks"] = f"{rank_names(behind)} saved no ending, so the figures there are from an earlier save"
-    notable = {*(hang.ranks[0] for hang in everyone.hangs), *everyone.ended[:1], error.rank if error else None}
+    notable = {hang.ranks[0] for hang in everyone.hangs}
+    notable.update(everyone.ended[:1])
+    if error is not None and error.rank is not None:
+        notable.add(error.rank)
+    warnings = dict.fromkeys(chain.from_iterable(digest.warnings for digest in digests))
     merged = replace(
         first,
-        status=min((one.status for one in digests), key=_WORST_FIRST.index),
+        status=min((digest.status for digest in digests), key=_WORST_FIRST.index),
         error=error,
         hang=everyone.hangs[0] if everyone.hangs else None,
         steps=_global_steps(first, digests),
-        ranks=_entries(digests, by_rank, {rank for rank in notable if rank is not None}),
+        ranks=_entries(digests, by_rank, notable),
         all_ranks=everyone,
         counts=summed_counts(digests),
         artifacts=artifacts,
-        warnings=list(dict.fromkeys(warning for one in digests for warning in one.warnings))[:50],
+        warnings=list(warnings)[:50],
         unmeasured=unmeasured,
         imbalance_s=imbalance(digests, max(first.settings.accumulate_grad_batches or 1, 1)),
     )
@@ -98,18 +107,22 @@ def _global_steps(first: Report, digests: Sequence[Digest]) -> Steps:
     sharing = max(min(first.system.ranks_per_batch, len(digests)), 1)
     for name in ("samples_per_s", "tokens_per_s"):
         rate = global_rate(digests, name)
-        setattr(steps, name, rate and rate / sharing)
+        setattr(steps, name, None if rate is None else rate / sharing)
     return steps
 
 
 def _entries(digests: Sequence[Digest], by_rank: Mapping[int, Source], notable: set[int]) -> list[Rank]:
-    """The first rank's stalls and lines are the report's own, and only those who hold it up add theirs."""
-    stalling = highest(digests[1:], lambda one: one.own_stalls_s)
-    with_lines = stalling | highest(digests[1:], work_a_step)
-    listed, entries = sorted(ranks_to_list(digests) | with_lines | notable), []
+    """The ranks' entries. The first's stalls and lines are the report's own; only those who hold it up add theirs."""
+    stalling = highest(digests[1:], lambda digest: digest.own_stalls_s)
+    with_lines = stalling | highest(digests[1:], work_per_step)
+    listed = sorted(ranks_to_list(digests) | with_lines | notable)
+    entries = []
     for rank in listed:
         report = by_rank[rank](parse_report)
-        entries.append(entry := summarize_rank(report, len(listed)))
-        entry.stalls = report.stalls if rank in stalling else None
-        entry.lines = report.lines[:_LINES_OF_A_RANK] if rank in with_lines else []
+        entry = summarize_rank(report, len(listed))
+        if rank in stalling:
+            entry.stalls = report.stalls
+        if rank in with_lines:
+            entry.lines = report.lines[:_LINES_OF_A_RANK]
+        entries.append(entry)
     return entries
