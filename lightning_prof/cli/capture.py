@@ -13,7 +13,7 @@ from lightning_prof._errors import InputError
 from lightning_prof._storage import Folder
 from lightning_prof._units import counted, printable, rank_names
 from lightning_prof.analysis.loading import saved_ranks
-from lightning_prof.cli.job import Job, Sight
+from lightning_prof.cli.job import Job
 from lightning_prof.engine.options import DEFAULT_WINDOW_STEPS
 from lightning_prof.report.reading import parse_brief
 from lightning_prof.report.requests import CAPTURE_FILE, MAX_STEPS, Answer, CaptureRequest, polling_pause_s
@@ -44,8 +44,9 @@ def run(arguments: argparse.Namespace) -> int:
                 answers = _follow(job, report, request, show)
     except KeyboardInterrupt:
         return 130
-    for path in (path for answer in answers.values() for path in answer.paths):
-        print(printable(str(job.path / path)))
+    for answer in answers.values():
+        for path in answer.paths:
+            print(printable(str(job.path / path)))
     for rank, answer in answers.items():
         if not answer.paths:
             raise InputError(f"rank {rank} captured nothing: {answer.refusal or 'see the warnings of the job'}.")
@@ -53,23 +54,31 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _answering(job: Job) -> Report:
-    sight = job.look()
-    if sight.silence is not None or sight.is_over:
-        raise InputError(f"no job answers in {job.path}. {sight.silence or f'Its run has {_ending(sight)}.'}")
-    return sight.report
+    """The job's report as of now, or an error if the job does not answer."""
+    state = job.look()
+    if state.silence is not None:
+        raise InputError(f"no job answers in {job.path}. {state.silence}")
+    if state.is_over:
+        raise InputError(f"no job answers in {job.path}. Its run has {_ending(state.report)}.")
+    return state.report
 
 
-def _ending(sight: Sight) -> str:
-    return {"killed": "been killed", "interrupted": "been interrupted"}.get(sight.report.status, sight.report.status)
+def _ending(report: Report) -> str:
+    if report.status in ("killed", "interrupted"):
+        return f"been {report.status}"
+    return report.status
 
 
 def _request(arguments: argparse.Namespace, report: Report) -> CaptureRequest:
     world_size = report.system.world_size
-    if wrong := [rank for rank in arguments.ranks or () if not 0 <= rank < world_size]:
-        raise InputError(f"--ranks names {wrong[0]}, but the job has {rank_names(range(world_size))}.")
+    for rank in arguments.ranks or ():
+        if not 0 <= rank < world_size:
+            raise InputError(f"--ranks names {rank}, but the job has {rank_names(range(world_size))}.")
     tool = "CallGraph" if arguments.call_graph else "TraceCapture"
-    request = CaptureRequest(uuid.uuid4().hex, time.time(), tool, arguments.num_steps or DEFAULT_WINDOW_STEPS[tool])  # type: ignore[arg-type]
-    request.ranks, request.with_stack = arguments.ranks, arguments.with_stack
+    num_steps = arguments.num_steps or DEFAULT_WINDOW_STEPS[tool]
+    request = CaptureRequest(uuid.uuid4().hex, time.time(), tool, num_steps)  # type: ignore[arg-type]
+    request.ranks = arguments.ranks
+    request.with_stack = arguments.with_stack
     if world_size > 1 and report.steps.p50_s:  # the ranks' traces are of most use if they hold the same steps
         notice_s = _NOTICE_S + polling_pause_s(world_size)
         request.start_step = report.steps.count + 1 + math.ceil(notice_s / report.steps.p50_s)
@@ -78,7 +87,9 @@ def _request(arguments: argparse.Namespace, report: Report) -> CaptureRequest:
 
 @contextmanager
 def _posted(job: Job, request: CaptureRequest) -> Iterator[None]:
-    file, content = job.path / CAPTURE_FILE, msgspec.json.encode(request)
+    """Keeps the request in the job's folder while the block runs."""
+    file = job.path / CAPTURE_FILE
+    content = msgspec.json.encode(request)
     try:
         Folder(job.path).write(CAPTURE_FILE, content)
     except OSError as error:
@@ -103,37 +114,48 @@ def _progress(steps: int) -> Iterator[Callable[[int], None]]:
 
 
 def _follow(job: Job, report: Report, request: CaptureRequest, show: Callable[[int], None]) -> dict[int, Answer]:
+    """Waits until every rank that was asked has finished the capture, and returns their answers."""
     missing = report.all_ranks.missing if report.all_ranks else []
     ranks = sorted(set(request.ranks or range(report.system.world_size)).difference(missing))
     if not ranks:
         raise InputError(f"{rank_names(missing)} saved no report in {job.path}. Run this where their folder is.")
     asked_at = heard_at = time.monotonic()
     while True:
-        sight = job.look(report)
-        report, now = sight.report, time.monotonic()
-        every = _answers(job, report, ranks)
-        answers = {rank: answer for rank, answer in every.items() if answer.id == request.id}
+        state = job.look(report)
+        report = state.report
+        now = time.monotonic()
+        latest = _latest_answers(job, report, ranks)
+        answers = {rank: answer for rank, answer in latest.items() if answer.id == request.id}
         show(min((answer.steps for answer in answers.values()), default=0))
         if len(answers) == len(ranks) and all(answer.is_done for answer in answers.values()):
             return answers
-        heard_at = heard_at if sight.silence or sight.silent else now
-        if sight.is_over:
-            raise InputError(f"the run has {_ending(sight)} before the capture was made.")
-        if hang := next((one for one in report.findings if one.kind == "hang"), None):
-            raise InputError(f"the job takes no step to capture. {hang.evidence}")
+        if not state.silence and not state.silent:
+            heard_at = now
+        if state.is_over:
+            raise InputError(f"the run has {_ending(report)} before the capture was made.")
+        for finding in report.findings:
+            if finding.kind == "hang":
+                raise InputError(f"the job takes no step to capture. {finding.evidence}")
         if now - heard_at > _LONGEST_SILENCE_S:
             raise InputError(f"the job in {job.path} has stopped answering. See `lightning-prof watch`.")
-        is_busy = any(not answer.is_done for answer in every.values() if answer.id != request.id)
-        asked_at = now if is_busy else asked_at
+        if any(answer.id != request.id and not answer.is_done for answer in latest.values()):
+            asked_at = now  # the job is busy with another request
         patience_s = _TAKEN_WITHIN_S + polling_pause_s(report.system.world_size)
         if len(answers) < len(ranks) and heard_at - asked_at > patience_s:
             reasons = [warning for warning in report.warnings if CAPTURE_FILE in warning]
-            raise InputError(f"the job has not taken the request. {(reasons or ['Another may have replaced it.'])[-1]}")
+            reason = reasons[-1] if reasons else "Another may have replaced it."
+            raise InputError(f"the job has not taken the request. {reason}")
 
 
-def _answers(job: Job, report: Report, ranks: Sequence[int]) -> dict[int, Answer]:
-    """Each rank's latest."""
+def _latest_answers(job: Job, report: Report, ranks: Sequence[int]) -> dict[int, Answer]:
+    """Each rank's latest answer, to whichever request."""
     if report.all_ranks is None:
         return {report.rank: report.answer} if report.answer else {}
     saved = saved_ranks(Folder(job.path), report.stage, str(job.path))
-    return {rank: answer for rank in ranks if rank in saved and (answer := saved[rank](parse_brief).answer)}
+    answers = {}
+    for rank in ranks:
+        if rank in saved:
+            answer = saved[rank](parse_brief).answer
+            if answer:
+                answers[rank] = answer
+    return answers

@@ -22,7 +22,9 @@ _POLL_S = 0.1
 _REPORT = re.compile(r"report(?:-(validate|test|predict))?(?:-rank(\d+))?\.json")
 
 
-class Sight(NamedTuple):
+class JobState(NamedTuple):
+    """What one look at a job found."""
+
     report: Report
     silent: list[int]  # the ranks that should have answered and did not
     silence: str | None = None  # what is known, if none did
@@ -37,7 +39,8 @@ class Job:
         if "://" in location.removeprefix("file://"):
             raise InputError(f"{location} is remote, and a job takes no requests there. Use `lightning-prof report`.")
         path = Path(Folder(location).location)
-        path = path.parent if _REPORT.fullmatch(path.name) else path
+        if _REPORT.fullmatch(path.name):
+            path = path.parent
         if not path.is_dir():
             raise InputError(
                 f"{location} is not a folder. Give the one that holds the job's report.json, once it trains."
@@ -57,8 +60,10 @@ class Job:
     def saved(self) -> Report:
         """The report of the stage that was saved last."""
         changes = self._changes()
-        latest = _REPORT.fullmatch(max(changes, key=changes.__getitem__, default=""))
-        found = latest and report_of_stage(Folder(self.path), latest[1] or "fit", str(self.path))
+        latest = _REPORT.fullmatch(max(changes, key=lambda name: changes[name], default=""))
+        found = None
+        if latest:
+            found = report_of_stage(Folder(self.path), latest[1] or "fit", str(self.path))
         if not found:
             raise InputError(
                 f"no job answers in {self.path}, which holds no report. Give the job's profile folder, once it trains: "
@@ -68,23 +73,24 @@ class Job:
 
     @contextmanager
     def asking(self) -> Iterator["Job"]:
+        """Removes, at the end, the file that `look` asks through."""
         try:
             yield self
         finally:
             with suppress(OSError):
                 (self.path / WATCH_FILE).unlink()
 
-    def look(self, earlier: Report | None = None) -> Sight:
+    def look(self, earlier: Report | None = None) -> JobState:
         """Ask the job to save, and wait until each of its ranks has, or should have."""
         earlier = earlier or self.saved()
         if earlier.status != "running":
-            return Sight(earlier, [])
+            return JobState(earlier, [])
         before = self._changes()
         try:
             Folder(self.path).write(WATCH_FILE, b"")
         except OSError as error:
             silence = f"The job cannot be asked ({error.strerror}), so this is what it saved{_age(earlier)}."
-            return Sight(self.saved(), [], silence)
+            return JobState(self.saved(), [], silence)
         is_dead = is_gone(earlier)
         patience_s = _ANSWER_OF_THE_DEAD_WITHIN_S if is_dead else ANSWER_WITHIN_S
         # A damaged report may claim any number of ranks, but only those that have a file can answer.
@@ -92,26 +98,32 @@ class Job:
         silent, is_answered = self._wait(earlier, before, patience_s)
         report = self.saved()
         if is_answered:
-            return Sight(report, silent if report.status == "running" else [])
+            return JobState(report, silent if report.status == "running" else [])
         if is_dead:
-            return Sight(
-                as_killed(report), [], f"The job was killed: its process is gone. It last saved{_age(report)}."
-            )
+            silence = f"The job was killed: its process is gone. It last saved{_age(report)}."
+            return JobState(as_killed(report), [], silence)
         silence = f"The job does not answer: it was killed, or it is suspended or frozen. It last saved{_age(report)}."
-        return Sight(report, [], silence)
+        return JobState(report, [], silence)
 
     def _wait(self, earlier: Report, before: dict[str, int], seconds: float) -> tuple[list[int], bool]:
-        """The ranks that have not answered, and whether any has."""
-        everyone, deadline = earlier.all_ranks, time.monotonic() + seconds
-        excused = {*everyone.missing, *everyone.ended} if everyone else set()
-        awaited = set(range(earlier.system.world_size)) - excused if everyone else {0}
+        """Waits for the ranks to save. Returns those that have not answered, and whether any has."""
+        deadline = time.monotonic() + seconds
+        awaited = {0}
+        if earlier.all_ranks:
+            excused = {*earlier.all_ranks.missing, *earlier.all_ranks.ended}
+            awaited = set(range(earlier.system.world_size)) - excused
         while True:
-            changed = (_REPORT.fullmatch(name) for name, at in self._changes().items() if at != before.get(name))
-            answered = {int(match[2] or 0) for match in changed if match}
+            answered = set()
+            for name, changed_at in self._changes().items():
+                match = _REPORT.fullmatch(name)
+                if match and changed_at != before.get(name):
+                    answered.add(int(match[2] or 0))
             if awaited <= answered or time.monotonic() > deadline:
                 return sorted(awaited - answered), bool(answered)
             time.sleep(_POLL_S)
 
 
 def _age(report: Report) -> str:
-    return "" if report.saved_at is None else f" {duration(max(time.time() - report.saved_at, 0.0))} ago"
+    if report.saved_at is None:
+        return ""
+    return f" {duration(max(time.time() - report.saved_at, 0.0))} ago"

@@ -23,7 +23,8 @@ def run(arguments: argparse.Namespace) -> int:
     from lightning_prof.analysis.traces.trace import Trace
 
     trace = Trace(read_file(arguments.path))
-    if (gpu := gpu_summary(trace)) is None:
+    gpu = gpu_summary(trace)
+    if gpu is None:
         raise InputError(
             f"{arguments.path} has no device events: it is a trace of the CPU only. Record one on a GPU, with "
             "ProfilerActivity.CUDA among its activities."

@@ -40,7 +40,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     _check(arguments)
-    script, status = Script.of(arguments, "tune"), 0
+    script = Script.of(arguments, "tune")
+    status = 0
     with open_host([script.folder], arguments.allow_writes) as host:
         launcher = Launcher(script.command, host)
         try:
@@ -50,9 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
         except KeyboardInterrupt:
             status = _INTERRUPTED
         except (TrialError, OutOfTimeError) as error:
-            # A progress bar redraws its line after a carriage return, and only the last drawing is of use.
-            lines = [line.rstrip().rpartition("\r")[2] for line in masked_text(launcher.output).rstrip().split("\n")]
-            say("\n".join(printable(line) for line in lines[-_OUTPUT_LINES:]), sys.stderr)
+            _show_last_lines(launcher.output)
             if isinstance(error, TrialError):
                 raise InputError(f"{script.name} cannot be tuned as it is. {error.reason}") from None
             raise InputError(
@@ -65,6 +64,13 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         print_tuning(result, script.name)
     return status
+
+
+def _show_last_lines(output: str) -> None:
+    lines = masked_text(output).rstrip().split("\n")[-_OUTPUT_LINES:]
+    # A progress bar redraws its line after a carriage return, and only the last drawing is of use.
+    last_drawn = [line.rstrip().rpartition("\r")[2] for line in lines]
+    say("\n".join(printable(line) for line in last_drawn), sys.stderr)
 
 
 def _check(arguments: argparse.Namespace) -> None:

@@ -20,11 +20,11 @@ def run(arguments: argparse.Namespace) -> int:
             earlier = job.saved()
             while True:
                 due = time.monotonic() + _FRAME_S
-                sight = job.look(earlier)
-                show(live_frame(sight.report, earlier, sight.silent, sight.silence))
-                if arguments.once or sight.is_over:
+                state = job.look(earlier)
+                show(live_frame(state.report, earlier, state.silent, state.silence))
+                if arguments.once or state.is_over:
                     return 0
-                earlier = sight.report
+                earlier = state.report
                 time.sleep(max(due - time.monotonic(), 0.0))
     except KeyboardInterrupt:  # it is the usual way to stop watching
         return 0
