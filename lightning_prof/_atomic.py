@@ -4,9 +4,11 @@ Python switches threads only between bytecodes. Functions that are written in C,
 none. So a series of them, prepared beforehand, is atomic.
 """
 
-from collections.abc import Callable, Iterable
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from operator import methodcaller
+from itertools import repeat
+from operator import attrgetter, itemgetter, methodcaller
 from typing import Any
 
 Step = Callable[[], Any]
@@ -25,3 +27,12 @@ def results_of(steps: Iterable[Step]) -> Iterable[Any]:
 def filling(target: list[Any], items: Iterable[Any]) -> Step:
     """A step that adds the lazy `items` to `target`."""
     return partial(target.extend, items)
+
+
+def kept_readings(source: object, attributes: Mapping[str, str], kept: deque[Any]) -> Iterator[Any]:
+    """Each `next` reads the attributes into a dict under their keys, appends that to `kept` and returns it, at once."""
+    values = map(attrgetter(*attributes.values()), repeat(source))
+    readings = map(dict, map(zip, repeat(tuple(attributes)), values))
+    appending = map(kept.append, readings)
+    latest = map(itemgetter(-1), repeat(kept))
+    return map(itemgetter(1), zip(appending, latest, strict=False))

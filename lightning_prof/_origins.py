@@ -32,7 +32,8 @@ def library_of(file: str) -> str | None:
     """The library that `file` belongs to, by its import name; None for the user's own code."""
     if file.startswith(_OUR_FOLDER):
         return f"{PROFILER}.workloads" if file.startswith(_PROFILED_PARTS) else PROFILER
-    if package := _installed_package(file):
+    package = _installed_package(file)
+    if package:
         return os.path.basename(package)
     if _LIGHTNING.search(file):
         return "lightning"
@@ -43,7 +44,8 @@ def library_of(file: str) -> str | None:
 
 def _installed_package(file: str) -> str | None:
     """The path of the package that holds `file`: in site-packages, or wherever `pip install --target` has put it."""
-    if match := _IN_SITE_PACKAGES.match(file):
+    match = _IN_SITE_PACKAGES.match(file)
+    if match:
         return match[0]
     for folder in (os.path.join(entry, "") for entry in list(sys.path)):
         name = _PACKAGE_NAME.match(file.removeprefix(folder)) if file.startswith(folder) else None

@@ -50,7 +50,8 @@ class FirstBatch(Collector):
             self.wake_at = NEVER
 
     def batch_done(self, batch: Any) -> None:
-        if (first := self.replay.take_batch(batch)) is None:
+        first = self.replay.take_batch(batch)
+        if first is None:
             self.replay.watch()
             return
         self.wake_at = NEVER

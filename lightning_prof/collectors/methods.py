@@ -36,7 +36,8 @@ class MarkedMethods(Collector):
 
     def start(self) -> None:
         for name, label in self.methods.items():
-            if name not in self._wrapped and (found := self._locate(name)) is not None:
+            found = None if name in self._wrapped else self._locate(name)
+            if found is not None:
                 self._wrapped.add(name)
                 self._patches.wrap(*found, phase(label))
 
@@ -74,7 +75,8 @@ class MarkedMethods(Collector):
         return None
 
     def _not_found(self, name: str) -> str:
-        if not (owners := self.owners()):
+        owners = self.owners()
+        if not owners:
             return f"methods names {name!r}, but there is no model to look in. Pass the model, or use phase()."
         hint = did_you_mean(name, dir(owners[0])) or " Correct the name, or mark the code with phase()."
         return f"methods names {name!r}, but {type(owners[0]).__name__} has no such method that can be timed.{hint}"

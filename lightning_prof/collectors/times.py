@@ -145,11 +145,20 @@ def _stalls(ledger: Ledger, slow: list[SlowStep]) -> Stalls:
 
 def _blocks(tree: PhaseTree, series: Series, paths: list[str]) -> list[Block]:
     blocks = []
-    for one in series.stretches():
-        totals = _without_own_work(tree, one.row)
+    for stretch in series.stretches():
+        totals = _without_own_work(tree, stretch.row)
         phases = {path: round(totals[path], 9) for path in paths if totals[path]}
-        slowest_s = one.slowest_s or None
+        slowest_s = stretch.slowest_s or None
         blocks.append(
-            Block(one.last, one.count, one.steps, one.step_s, slowest_s, one.samples, phases, one.untimed_steps)
+            Block(
+                stretch.last,
+                stretch.count,
+                stretch.steps,
+                stretch.step_s,
+                slowest_s,
+                stretch.samples,
+                phases,
+                stretch.untimed_steps,
+            )
         )
     return blocks

@@ -79,11 +79,16 @@ class HangNotice(Collector):
             episode.next_look = now
             return
         pause = explain_pause(report)
-        if pause is None or (cause := _cause_of(pause)) in episode.causes or self.paused_since() != episode.since:
+        if pause is None or self.paused_since() != episode.since:
+            return
+        cause = _cause_of(pause)
+        if cause in episode.causes:
             return
         # What has ended before, such as each epoch's checkpoint, is news only if it lasts much longer.
-        is_routine = not pause.is_hang and pause.cause.expected in _ROUTINE
-        if pause.cause.seconds > max(2 * self._longest_s.get(cause, 0.0), _ROUTINE_UP_TO_S * is_routine):
+        least_s = 2 * self._longest_s.get(cause, 0.0)
+        if not pause.is_hang and pause.cause.expected in _ROUTINE:
+            least_s = max(least_s, _ROUTINE_UP_TO_S)
+        if pause.cause.seconds > least_s:
             episode.causes.add(cause)
             episode.was_announced = True
             say(_text(pause), sys.stderr)
@@ -103,7 +108,8 @@ def _cause_of(pause: Pause) -> object:
 
 def _text(pause: Pause) -> str:
     finding, lines = pause.finding, []
-    if (place := finding.place) is not None:
+    place = finding.place
+    if place is not None:
         lines += [f"{place.file}:{place.line} in {place.function}", f"  {pause.cause.source or ''}".rstrip()]
     if pause.is_hang:
         lines += textwrap.wrap(f"Try: {finding.advice}", 118)

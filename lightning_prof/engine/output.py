@@ -40,10 +40,11 @@ class Output:
         self._ranks, self._guard = ranks, guard
         self.location = absolute(location)
         self._inner_runs = 0
-        outer = next((one for one in list(_open) if (one._asked_for, one._stage) == (self.location, stage)), None)
-        if outer is not None:  # such as a linear probe that is fitted inside a fit
-            outer._inner_runs += 1
-            self.location = f"{outer.location.rstrip('/')}/{self._stem}-inner/{outer._inner_runs}"
+        for outer in list(_open):
+            if outer._asked_for == self.location and outer._stage == stage:  # such as a linear probe inside a fit
+                outer._inner_runs += 1
+                self.location = f"{outer.location.rstrip('/')}/{self._stem}-inner/{outer._inner_runs}"
+                break
         self._asked_for: str = self.location
         self.artifacts: list[Artifact] = []
         self.is_claimed = False
@@ -189,10 +190,9 @@ class Output:
     def save_final(self, report: Report, together: bool, with_page: bool = True) -> Report:
         """Save this rank's ending, and return the report to show. With `together`, every rank is making this call."""
         self.save(report)
-        reports = [report]
+        merged = report
         if self._ranks.world_size > 1:
-            self._guard.call(_MERGING, lambda: reports.append(self._merged(report, together)))
-        merged = reports[-1]
+            merged = self._guard.ask(_MERGING, lambda: self._merged(report, together), report)
         # Rank 0 may be the one that hangs, and then the next in line makes the page.
         ended = [entry.rank for entry in merged.ranks if entry.status != "running"] if merged.all_ranks else [0]
         if with_page and self.saved_as and self._ranks.rank == min(ended, default=0):
@@ -242,8 +242,11 @@ class Output:
             from lightning_prof.render.console.report import print_line, print_report
 
         with suppress(SystemExit):  # this is how rich meets a closed pipe, once it has made the pipe harmless
-            path = self.saved_as and self.folder.locate(self.saved_as)
-            (print_report if in_full else print_line)(report, path)
+            path = None if self.saved_as is None else self.folder.locate(self.saved_as)
+            if in_full:
+                print_report(report, path)
+            else:
+                print_line(report, path)
 
     # The other ranks
 

@@ -37,9 +37,11 @@ class Requests(Collector):
         if not self.output.is_claimed or "://" in self.output.location or time.monotonic() < self._due:
             return
         began_s = time.thread_time()
-        if (changed := self._change_of(CAPTURE_FILE)) and self._pass_on_capture():
+        changed = self._change_of(CAPTURE_FILE)
+        if changed and self._pass_on_capture():
             self._answered[CAPTURE_FILE] = changed
-        if changed := self._change_of(WATCH_FILE):
+        changed = self._change_of(WATCH_FILE)
+        if changed:
             self._answered[WATCH_FILE] = changed
             self.save()
         cost_s = time.thread_time() - began_s

@@ -29,8 +29,8 @@ class WandbRows:
 
 
 def with_wandb_rows(loggers: Iterable[Any]) -> list[Any]:
-    return [WandbRows(one.experiment, one) if is_a(one, "WandbLogger") else one for one in loggers]
+    return [WandbRows(logger.experiment, logger) if is_a(logger, "WandbLogger") else logger for logger in loggers]
 
 
 def open_wandb_rows(loggers: Iterable[Any]) -> list[WandbRows]:
-    return [one for one in loggers if isinstance(one, WandbRows) and one.is_open]
+    return [logger for logger in loggers if isinstance(logger, WandbRows) and logger.is_open]

@@ -57,7 +57,8 @@ class WandbPublisher(Collector):
         )
         with tempfile.TemporaryDirectory() as scratch:
             for name in names:  # through a copy, as the folder may be remote; W&B stages its own at once
-                (copy := Path(scratch, "file")).write_bytes(folder.read(name))
+                copy = Path(scratch, "file")
+                copy.write_bytes(folder.read(name))
                 artifact.add_file(str(copy), name)
         if names:
             run.log_artifact(artifact)

@@ -120,8 +120,13 @@ def products_use_tf32() -> bool:
 def layer_uses_tf32(layer: torch.nn.Module) -> bool:
     """Unlike matrix products, cuDNN's convolutions and recurrent layers do by default."""
     cudnn = torch.backends.cudnn
-    kind = "conv" if is_convolution(layer) else "rnn" if isinstance(layer, torch.nn.RNNBase) else None
-    return kind is not None and cudnn.enabled and _allows_tf32(getattr(cudnn, kind, None), cudnn)
+    if is_convolution(layer):
+        kind = "conv"
+    elif isinstance(layer, torch.nn.RNNBase):
+        kind = "rnn"
+    else:
+        return False
+    return cudnn.enabled and _allows_tf32(getattr(cudnn, kind, None), cudnn)
 
 
 def is_convolution(layer: torch.nn.Module) -> bool:

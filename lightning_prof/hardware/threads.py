@@ -32,7 +32,8 @@ def wake_precisely() -> None:
     if _libc is None:
         return
     _libc.prctl(_PR_SET_TIMERSLACK, ctypes.c_ulong(1000), 0, 0, 0)
-    if (number := _SCHED_SETATTR.get(os.uname().machine)) and os.sched_getscheduler(0) == os.SCHED_OTHER:
+    number = _SCHED_SETATTR.get(os.uname().machine)
+    if number and os.sched_getscheduler(0) == os.SCHED_OTHER:
         nice = os.getpriority(os.PRIO_PROCESS, 0)
         attributes = _SCHED_ATTR.pack(_SCHED_ATTR.size, os.SCHED_OTHER, 0, nice, 0, _SHORTEST_SLICE_NS, 0, 0)
         _libc.syscall(ctypes.c_long(number), 0, attributes, 0)

@@ -22,10 +22,14 @@ _compiled_in: set[str] = set()  # a forked rank inherits these marks, and a rank
 def checked_name(name: str, script: Path, script_module: str) -> str:
     """`name` as `NamedMarks` takes it. The script's own names are read from its text, as an import would run it."""
     local = name.removeprefix(f"{MAIN}.").removeprefix(f"{script_module}.")
-    defined = [one for one, _ in _definitions(ast.parse(script.read_bytes(), script).body)]
+    defined = [function for function, _ in _definitions(ast.parse(script.read_bytes(), script).body)]
     if local in defined:
         return f"{MAIN}.{local}"
-    if local != name or "." not in name or any(one.startswith(f"{name.partition('.')[0]}.") for one in defined):
+    if (
+        local != name
+        or "." not in name
+        or any(function.startswith(f"{name.partition('.')[0]}.") for function in defined)
+    ):
         hint = did_you_mean(local, defined) or " Give its full name, as in package.module.Class.method."
         raise InputError(f"--mark {name}: the script defines no function {local!r}.{hint}")
     _locate(name)
@@ -68,12 +72,16 @@ def _locate(name: str) -> tuple[Any, str]:
         elif is_package and part.isidentifier() and find_spec(path) is not None:
             found = import_module(path)
         else:
-            modules = [one.name for one in pkgutil.iter_modules(getattr(home, "__path__", None))] if is_package else []
+            modules = (
+                [module.name for module in pkgutil.iter_modules(getattr(home, "__path__", None))] if is_package else []
+            )
             owner = f"{path.rpartition('.')[0]} has no {part!r}" if index else f"there is no module {part!r}"
             hint = did_you_mean(part, [*modules, *(dir(home) if index else ())]) or " Correct the name."
             raise InputError(f"--mark {name}: {owner}.{hint}")
     if not inspect.isfunction(getattr(found, "__func__", found)) or not isinstance(home, type | ModuleType):
-        methods = [one for one, _ in inspect.getmembers(found, inspect.isfunction) if not one.startswith("_")][:8]
+        methods = [method for method, _ in inspect.getmembers(found, inspect.isfunction) if not method.startswith("_")][
+            :8
+        ]
         hint = f" Name one of its own: {', '.join(methods)}." if methods else ""
         raise InputError(f"--mark {name}: that is not a function or method that is written in Python.{hint}")
     return home, parts[-1]
@@ -106,20 +114,24 @@ class NamedMarks:
     def _wrap(self, home: Any, name: str, mark: Any) -> None:
         original = getattr(home, name)
         # `from module import function` has given other modules a name of their own for it.
-        aliases = {
-            one for one in list(sys.modules.values()) if isinstance(one, ModuleType) and vars(one).get(name) is original
-        }
+        modules = [module for module in list(sys.modules.values()) if isinstance(module, ModuleType)]
+        aliases = {module for module in modules if vars(module).get(name) is original}
         if home is sys.modules[MAIN] and _is_held_elsewhere(original, aliases):
             Guard().warn(name, f"--mark {name} is not applied on this rank, as the script has already passed it on.")
             return
-        for each in aliases if isinstance(home, ModuleType) else [home]:
-            self._patches.wrap_definition(each, name, mark)
+        owners = aliases if isinstance(home, ModuleType) else {home}
+        for owner in owners:
+            self._patches.wrap_definition(owner, name, mark)
         if home is sys.modules[MAIN]:  # in a spawned process, the script's functions have globals apart from its module
             original.__globals__[name] = getattr(home, name)
 
 
 def _is_held_elsewhere(function: object, modules: set[ModuleType]) -> bool:
     """A function that has lost its name to a wrapper can no longer be pickled, as a loader's `collate_fn` is."""
-    names = [*map(vars, modules), getattr(function, "__globals__", None)]
-    holders = (one for one in gc.get_referrers(function) if not isinstance(one, FrameType | CellType))
-    return not inspect.isfunction(function) or any(all(one is not each for each in names) for one in holders)
+    if not inspect.isfunction(function):
+        return True
+    namespaces = {id(vars(module)) for module in modules} | {id(function.__globals__)}
+    for holder in gc.get_referrers(function):
+        if not isinstance(holder, FrameType | CellType) and id(holder) not in namespaces:
+            return True
+    return False

@@ -24,7 +24,7 @@ def take_back(recorder: Recorder) -> None:
 
 def borrowed() -> Recorder | None:
     """The recorder of the run whose backward pass this thread is running."""
-    if torch._C._current_graph_task_id() == -1:
+    if not lent or torch._C._current_graph_task_id() == -1:
         return None
     for recorder, thread in list(lent.items()):
         is_in_backward = any(is_within(node.path, "gradient/backward") for node in recorder.open_phases())

@@ -28,7 +28,8 @@ class Bookmark:
             if gained_calls or node.path == old or node in self._recorder.open_phases():
                 target = tree.resolve(new + node.path.removeprefix(old), node, automatic=True)
                 node.calls -= gained_calls
-                target.calls += gained_calls if target.parent else 0
+                if target.parent is not None:  # a top-level phase's calls are counted by whoever opens it
+                    target.calls += gained_calls
                 moves.append((node.index, target.index))
         self._recorder.edit_rows(self._mover(moves, len(tree.nodes)))
         targets = dict(moves)

@@ -35,7 +35,8 @@ class Counters:
 
     def _as_number(self, name: object, amount: Any) -> float:
         try:
-            if math.isfinite(number := amount.item() if hasattr(amount, "item") else amount):
+            number = amount.item() if hasattr(amount, "item") else amount
+            if math.isfinite(number):
                 return int(number) if number == int(number) else float(number)
         except (TypeError, ValueError, RuntimeError):
             pass

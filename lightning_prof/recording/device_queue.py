@@ -25,4 +25,6 @@ class Lag:
         """Go on to the next event, and give the exposed time and the backlog of the stretch that it ends."""
         exposed_s = max(recorded_at - self._reached_at, 0.0)
         self._reached_at = min(max(self._reached_at + device_s, recorded_at, self.not_reached_by), reached_by)
-        return (min(exposed_s, device_s), max(device_s - exposed_s, 0.0)) if exposed_s else (0.0, 0.0)
+        if not exposed_s:
+            return 0.0, 0.0
+        return min(exposed_s, device_s), max(device_s - exposed_s, 0.0)

@@ -29,8 +29,9 @@ class Frame:
         self.outer = outer or self
         self.depth: int = outer.depth + 1 if outer else 0
         # The evaluation that this is part of. A hook inside one has a path of its own, which does not say so.
-        top = top_of(node.path)
-        self.evaluation: str | None = top if top in EVALUATION else outer.evaluation if outer else None
-        self.is_call = int(node is not self.outer.node)  # a phase that is opened inside itself goes on
+        self.evaluation: str | None = outer.evaluation if outer else None
+        if top_of(node.path) in EVALUATION:
+            self.evaluation = top_of(node.path)
+        self.is_call = node is not self.outer.node  # a phase that is opened inside itself goes on
         self.inner: dict[Opener, Frame] = {}
         self.excess = 0  # a frame with no opener stands for all the phases opened past `MAX_DEPTH`

@@ -164,7 +164,8 @@ class Ledger:
             self.iterations.disturbed = True
             self.disturbed = plus(self.disturbed, row)
         else:
-            self.gc_s += 0.0 if span.warmup else span.gc_s
+            if not span.warmup:
+                self.gc_s += span.gc_s
             self.steady = plus(self.steady, row)
             self.blocks.add(Stretch(row=row))
 

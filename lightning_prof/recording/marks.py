@@ -15,7 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from lightning_prof._errors import Guard
 from lightning_prof._patches import inside
 from lightning_prof.recording import counters
-from lightning_prof.recording.autograd_thread import borrowed, lent
+from lightning_prof.recording.autograd_thread import borrowed
 from lightning_prof.recording.nvtx_ranges import NvtxRanges, nvtx_everywhere
 from lightning_prof.recording.recorder import Recorder
 from lightning_prof.recording.tree import Node
@@ -56,11 +56,17 @@ class Mark:
         return self.name
 
     def __enter__(self) -> None:
-        if not is_dynamo_compiling() and (recorder := this_thread.recorder or (lent and borrowed())):
+        if is_dynamo_compiling():
+            return
+        recorder = this_thread.recorder or borrowed()
+        if recorder is not None:
             recorder.enter(self)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if not is_dynamo_compiling() and (recorder := this_thread.recorder or (lent and borrowed())):
+        if is_dynamo_compiling():
+            return
+        recorder = this_thread.recorder or borrowed()
+        if recorder is not None:
             recorder.leave(self, kind, error)
 
     def __call__(self, function: _Function) -> _Function:
@@ -151,7 +157,10 @@ def range_push(name: str) -> None:
 
 def range_pop() -> None:
     """End the phase that the latest `range_push` opened."""
-    if not is_dynamo_compiling() and (recorder := this_thread.recorder or (lent and borrowed())):
+    if is_dynamo_compiling():
+        return
+    recorder = this_thread.recorder or borrowed()
+    if recorder is not None:
         recorder.pop()
 
 
@@ -167,13 +176,15 @@ def count(name: str, amount: float = 1) -> None:
     """
     if is_dynamo_compiling():
         return
-    if (recorder := this_thread.recorder) and (own := recorder.in_run().counters):
+    recorder = this_thread.recorder
+    own = None if recorder is None else recorder.in_run().counters
+    if own is not None:
         own.add(name, amount)
-    elif counters.recording:
-        # The training thread itself is without its recorder only in the profiler's extra passes.
-        for latest in counters.recording[-1:]:
-            if latest.thread != threading.get_ident():
-                latest.add(name, amount)
+        return
+    latest = counters.recording[-1:]  # a copy, since the run may end meanwhile
+    # The training thread itself is without its recorder only in the profiler's extra passes.
+    if latest and latest[0].thread != threading.get_ident():
+        latest[0].add(name, amount)
 
 
 # TorchScript compiles every function that a scripted module calls. It gets these empty ones in place of the marks.

@@ -2,10 +2,8 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from itertools import repeat
-from operator import attrgetter, itemgetter
 from threading import RLock
-from typing import TypedDict, cast
+from typing import TypedDict
 
 from lightning_prof._errors import Guard
 from lightning_prof._phases import top_of
@@ -74,7 +72,8 @@ class Recorder:
         if self.listeners:
             self._notify("entered", inner.node)
         self._switch_to(inner)
-        inner.node.calls += inner.is_call
+        if inner.is_call:
+            inner.node.calls += 1
 
     def leave(self, opener: Opener, kind: object = None, error: BaseException | None = None, _: object = None) -> None:
         """End `opener`'s phase. The other arguments are those of `__exit__`."""
@@ -132,20 +131,14 @@ class Recorder:
         now = self.clock()
         self.row[frame.index] += now - self.last
         self.last = now
-        frame.node.calls += is_call
-
-    def new_phase_samples(self) -> Iterator[PhaseSample]:
-        """For another thread. Making and keeping one runs no bytecode, so no time is filed anew between the two."""
-        values = map(attrgetter("frame.index", "last"), repeat(self))
-        made = cast(Iterator[PhaseSample], map(dict, map(zip, repeat(("index", "since")), values)))
-        latest = map(itemgetter(-1), repeat(self.phase_samples))
-        return map(itemgetter(1), zip(map(self.phase_samples.append, made), latest, strict=False))
+        if is_call:
+            frame.node.calls += 1
 
     def phase_samples_since(self, boundary: float) -> list[PhaseSample]:
         if not self.phase_samples or self.phase_samples[-1]["since"] < boundary:
             return []
         return [
-            one for one in list(self.phase_samples) if one["since"] >= boundary
+            sample for sample in list(self.phase_samples) if sample["since"] >= boundary
         ]  # the sampler may add more meanwhile
 
     def edit_rows(self, edit: Callable[[list[float]], None]) -> None:
@@ -256,7 +249,7 @@ class Recorder:
         for frame in self._open_frames():
             if frame.opener is not opener:
                 above.append(frame)
-            elif opener.floating or all(one.opener and one.opener.floating for one in above):
+            elif opener.floating or all(inner.opener and inner.opener.floating for inner in above):
                 self._lift_out(frame, above)
                 return
             else:
@@ -266,12 +259,12 @@ class Recorder:
 
     def _lift_out(self, frame: Frame, above: list[Frame]) -> None:
         """End one phase, and let those that were opened inside it go on."""
-        for one in (*above, frame):
-            self._notify("left", one.node)
+        for ending in (*above, frame):
+            self._notify("left", ending.node)
         self._switch_to(frame.outer)
-        for one in reversed(above):
-            self._notify("entered", one.node)
-            self.frame = Frame(one.node, one.opener, self.frame)
+        for inner in reversed(above):
+            self._notify("entered", inner.node)
+            self.frame = Frame(inner.node, inner.opener, self.frame)
 
     def _unwind(self, depth: int) -> None:
         """End the phases above `depth`, whose openers did not end them in time."""

@@ -73,7 +73,8 @@ def _number(text: str) -> int | float | _AbsurdNumber:
 
 def _in_words(error: msgspec.ValidationError) -> str:
     problem, _, field = str(error).removesuffix("`").rpartition(" - at `$.")
-    if mismatch := re.fullmatch(r"Expected `(\w+).*`, got `(\w+)`", problem):
+    mismatch = re.fullmatch(r"Expected `(\w+).*`, got `(\w+)`", problem)
+    if mismatch:
         if mismatch[2] in limits.EXCESSES:
             return f"{field} {limits.EXCESSES[mismatch[2]]}, which is the limit"
         expected, found = (_TYPE_WORDS.get(name, name) for name in mismatch.groups())
@@ -107,7 +108,8 @@ def parse_report(content: bytes, shown: str) -> Report:
         raise InputError(
             f"{shown} has schema {data['schema']}, and this version reads up to {SCHEMA}. Upgrade lightning-prof."
         )
-    if missing := [key for key in ("status", "wall_s", "steps", "phases") if key not in data]:
+    missing = [key for key in ("status", "wall_s", "steps", "phases") if key not in data]
+    if missing:
         raise InputError(f"{shown} is not a whole lightning_prof report: it has no {missing[0]!r}. Give a report.json.")
     try:
         report = msgspec.convert(data, Report)

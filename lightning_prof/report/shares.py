@@ -27,7 +27,8 @@ def own_seconds(phases: dict[str, Phase]) -> dict[str, float]:
     """Each phase's steady time outside its children."""
     own = {path: phase.steady_seconds for path, phase in phases.items()}
     for path, phase in phases.items():
-        if (parent := parent_of(path)) in own:
+        parent = parent_of(path)
+        if parent in own:
             own[parent] -= phase.steady_seconds
     return own
 

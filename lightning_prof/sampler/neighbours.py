@@ -13,8 +13,8 @@ from lightning_prof.hardware.threads import cpu_seconds
 from lightning_prof.sampler.stacks import Stack, read_stack
 
 _ACTIVE_WITHIN_S = 2.0
-_RIVALS_COUNTED_EVERY_S = 0.1
-_RIVALS_SHARE_OF_A_CPU = 0.2
+_GIL_HOLDERS_COUNTED_EVERY_S = 0.1
+_GIL_HOLDERS_SHARE_OF_A_CPU = 0.2
 # However many threads there are, one look takes in those that have run most lately, and some of the rest in turn.
 _LATEST_THREADS = 12
 _OTHER_THREADS = 8
@@ -44,7 +44,7 @@ def autograds_stack() -> Stack | None:
 
 class Neighbours:
     def __init__(self, training_thread: int) -> None:
-        self.rival: int | None = None  # a thread that is busy in the user's code
+        self.gil_holder: int | None = None  # a thread that is busy in the user's code
         self._training_thread = training_thread
         self._known: dict[int, _Activity] = {}  # of every thread; the one that was read longest ago comes first
         self._activity: dict[int, _Activity] = {}  # of those in the latest look
@@ -84,19 +84,20 @@ class Neighbours:
         for ident, activity in self._activity.items():
             stack = read_stack(ident)
             is_users, rested_s = _runs_users_code(stack), now - activity.at
-            if stack.waits_for_worker or (
-                stack.codes and not stack.is_idle and rested_s <= _ACTIVE_WITHIN_S * is_users
-            ):
+            longest_rest_s = _ACTIVE_WITHIN_S if is_users else 0.0
+            has_work = bool(stack.codes) and not stack.is_idle and rested_s <= longest_rest_s
+            if has_work or stack.waits_for_worker:
                 candidates[ident] = ((not is_users, rested_s, self._turns[ident]), stack)  # equals take turns
         chosen = min(candidates, key=lambda ident: candidates[ident][0], default=None)
         if chosen is None:
             return None
-        self._turns = Counter({ident: self._turns[ident] + (ident == chosen) for ident in self._activity})
+        self._turns = Counter({ident: self._turns[ident] for ident in self._activity})
+        self._turns[chosen] += 1
         return Awaited(candidates[chosen][1], self._activity[chosen].native_id)
 
-    def look_for_rival(self) -> None:
+    def look_for_gil_holder(self) -> None:
         then, before = self._counted
-        if perf_counter() - then < _RIVALS_COUNTED_EVERY_S:
+        if perf_counter() - then < _GIL_HOLDERS_COUNTED_EVERY_S:
             return
         now = self._read_clocks()
         self._counted = (now, self._activity)
@@ -105,7 +106,7 @@ class Neighbours:
             for ident, activity in self._activity.items()
             if ident in before
         }
-        self.rival = None
-        if sum(used.values()) > _RIVALS_SHARE_OF_A_CPU * (now - then):
+        self.gil_holder = None
+        if sum(used.values()) > _GIL_HOLDERS_SHARE_OF_A_CPU * (now - then):
             busiest = max(used, key=used.__getitem__)
-            self.rival = busiest if _runs_users_code(read_stack(busiest)) else None
+            self.gil_holder = busiest if _runs_users_code(read_stack(busiest)) else None

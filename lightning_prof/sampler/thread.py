@@ -27,8 +27,8 @@ _AWAITED_KEPT = 16
 _HELD_UP_S = 0.02
 _LONG_COLLECTION_S = 0.05
 
-# A rival is a thread that competes for the GIL. Its time runs beside training's, and not in place of it.
-Where = Literal["main", "thread", "worker", "rival"]
+# A GIL holder is a thread that competes with training for the GIL. Its time runs beside training's.
+Where = Literal["main", "thread", "worker", "gil_holder"]
 
 
 class Sample(NamedTuple):
@@ -113,9 +113,10 @@ class Sampler:
                 schedule.drop_missed(self._alarm.now())
                 is_probed = number % _PROBE_EVERY == 0
                 steps = (locator.read, *reading.steps, *(probe.steps if is_probed else ()))
-                # While training competes with a rival, a short switch interval would change how fast it runs.
-                is_alone = self._neighbours.rival is None or stack.waits_for_thread
-                if (results := self._alarm.wait_until(schedule.due, steps, punctually=is_alone)) is None:
+                # While training competes with such a thread, a short switch interval would change how fast it runs.
+                is_alone = self._neighbours.gil_holder is None or stack.waits_for_thread
+                results = self._alarm.wait_until(schedule.due, steps, punctually=is_alone)
+                if results is None:
                     return
                 if locator is not self.locator:
                     continue  # the run began during the wait, and the old locator would call this start-up
@@ -133,18 +134,24 @@ class Sampler:
         neighbours = self._neighbours
         if not stack.is_idle:
             self.awaited.clear()
-        if stack.waits_for_thread and not stack.waits_for_worker and (awaited := neighbours.awaited()):
-            stack, state = awaited.stack, sample.state and _state_of(awaited.native_id)
-            sample = sample._replace(stack=stack, where="thread", state=state)
-            if not stack.waits_for_worker:
-                self.awaited.append(sample)
-        elif stack.is_in_backward and (hook := autograds_stack()):
-            sample = sample._replace(stack=hook, state=None)
+        if stack.waits_for_thread and not stack.waits_for_worker:
+            awaited = neighbours.awaited()
+            if awaited is not None:
+                stack = awaited.stack
+                state = None if sample.state is None else _state_of(awaited.native_id)
+                sample = sample._replace(stack=stack, where="thread", state=state)
+                if not stack.waits_for_worker:
+                    self.awaited.append(sample)
+        elif stack.is_in_backward:
+            hook = autograds_stack()
+            if hook is not None:
+                sample = sample._replace(stack=hook, state=None)
         self.samples.append(sample)
-        neighbours.look_for_rival()
-        # While a rival waits, as for room in its queue, it does not hold the GIL.
-        if neighbours.rival is not None and not (rivals_stack := read_stack(neighbours.rival)).is_idle:
-            self.samples.append(sample._replace(stack=rivals_stack, where="rival", state=None))
+        neighbours.look_for_gil_holder()
+        if neighbours.gil_holder is not None:
+            holders_stack = read_stack(neighbours.gil_holder)
+            if not holders_stack.is_idle:  # while it waits, as for room in its queue, it does not hold the GIL
+                self.samples.append(sample._replace(stack=holders_stack, where="gil_holder", state=None))
         if stack.waits_for_worker:
             self._latest_wait = (number, sample.moment)
         if self._latest_wait is not None:
@@ -152,7 +159,8 @@ class Sampler:
 
     def _sample_workers(self, number: int, seconds: float, waited_in: int, moment: Any) -> None:
         for site, state, waited_s in self._workers.answers(seconds):
-            self.samples.append(sample := Sample(site, waited_s, "worker", state, moment))
+            sample = Sample(site, waited_s, "worker", state, moment)
+            self.samples.append(sample)
             self.awaited.append(sample)
         if number - waited_in < _SAMPLES_AFTER_A_WAIT:
             self._workers.ask(self.home())

@@ -82,7 +82,9 @@ class Workers:
 
     def ask(self, home: tuple[str, ...]) -> None:
         """Ask those that have gone longest unasked. The notice lets a worker be punctual."""
-        free = sorted((one for one in _channels() if one not in self._asked), key=lambda one: one.asked_at)
+        free = sorted(
+            (channel for channel in _channels() if channel not in self._asked), key=lambda channel: channel.asked_at
+        )
         for channel in free[: max(_ASKED_AT_ONCE - len(self._asked), 1)]:
             channel.asked_at = perf_counter()
             with channel.lock, suppress(OSError):  # the worker has ended

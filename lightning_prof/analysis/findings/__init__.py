@@ -9,7 +9,6 @@ from lightning_prof.analysis.account.traces import account_of_trace
 from lightning_prof.analysis.findings import gpu, hangs, lines, memory, pauses, phases, process, ranks, rollouts
 from lightning_prof.report.captures import Gpu
 from lightning_prof.report.findings import Finding
-from lightning_prof.report.lines import Place
 from lightning_prof.report.schema import Report
 
 # A row goes to the first rule that claims it, so the more particular rules come first.

@@ -110,10 +110,11 @@ def _usually(report: Report) -> str:
 
 
 def _left_behind(report: Report, groups: Sequence[Hang], ended: Sequence[int]) -> Pause:
-    if (error := report.error) is not None and error.rank in ended:
+    error = report.error
+    if error is not None and error.rank in ended:
         evidence = f"Rank {error.rank} has stopped with {error.type}. {_positions(groups)}"
         return _pause(groups[0], error.rank, evidence, "Fix that error. The other ranks cannot go on without it.")
-    steps = next((f" after {counted(one.steps.count, 'step')}" for one in report.ranks if one.rank == ended[0]), "")
+    steps = next((f" after {counted(rank.steps.count, 'step')}" for rank in report.ranks if rank.rank == ended[0]), "")
     evidence = f"{_subject(ended, 'has', 'have')} finished{steps}. {_positions(groups)}"
     is_training = any(group.step is not None for group in groups)
     advice = _UNEQUAL_LOADERS if is_training else _usual_cause(groups[0], ()) or _SAME_COLLECTIVES
@@ -150,24 +151,26 @@ def _has_own_call(group: Hang) -> bool:
 
 
 def _usual_cause(group: Hang, groups: Sequence[Hang]) -> str | None:
-    def is_in(pattern: str, one: Hang) -> bool:
-        return any(re.fullmatch(pattern, place.function) for place in one.stack)
+    def is_in(pattern: str, hang: Hang) -> bool:
+        return any(re.fullmatch(pattern, place.function) for place in hang.stack)
 
     for pattern, advice in _ON_SOME_RANKS_ONLY.items():
-        if is_in(pattern, group) and not (groups and all(is_in(pattern, one) for one in groups)):
+        if is_in(pattern, group) and not (groups and all(is_in(pattern, other) for other in groups)):
             return advice
     return None
 
 
 def _ran_out_of_batches(groups: Sequence[Hang]) -> bool:
     """Whether some ranks are still in a step of an epoch whose steps others have left."""
-    stepping = [group for group in groups if group.step is not None]
-    return any(
-        other.epoch is not None
-        and (other.epoch > (one.epoch or 0) or (other.epoch == one.epoch and other.step is None))
-        for one in stepping
-        for other in groups
-    )
+    for stepping in groups:
+        if stepping.step is None:
+            continue
+        for other in groups:
+            if other.epoch is None:
+                continue
+            if other.epoch > (stepping.epoch or 0) or (other.epoch == stepping.epoch and other.step is None):
+                return True
+    return False
 
 
 def _one_collective(group: Hang) -> Pause:
@@ -183,8 +186,8 @@ def _users_place(group: Hang) -> Place | None:
     return group.place if group.place and library_of(group.place.file) not in FOUNDATIONS else None
 
 
-def _subject(ranks: Sequence[int], one: str, many: str) -> str:
-    return f"{rank_names(ranks).capitalize()} {one if len(ranks) == 1 else many}"
+def _subject(ranks: Sequence[int], singular: str, many: str) -> str:
+    return f"{rank_names(ranks).capitalize()} {singular if len(ranks) == 1 else many}"
 
 
 def _positions(groups: Sequence[Hang]) -> str:

@@ -63,7 +63,8 @@ def foreign_phase(name: str) -> str | None:
 
 def users_place(frame: str) -> Place | None:
     """None for a frame of Python, torch or their like. torch gives a function's first line, not the running one."""
-    if (match := _FRAME.fullmatch(frame)) is None:
+    match = _FRAME.fullmatch(frame)
+    if match is None:
         return None
     # torch cuts the folders of `sys.path` off a file's name, though not on every system.
     package = re.split(r"[/.]", _LIBRARY_FOLDER.sub("", match[1]), maxsplit=1)[0]

@@ -32,7 +32,8 @@ def configured_callbacks(paths: list[str]) -> list[tuple[str, dict[str, Any]]]:
 
 def _checked_callback(entry: dict[str, Any], source: str) -> tuple[str, dict[str, Any]] | None:
     path, given = str(entry.get("class_path")), entry.get("init_args") or {}
-    if unknown := [key for key in entry if key not in ("class_path", "init_args")]:
+    unknown = [key for key in entry if key not in ("class_path", "init_args")]
+    if unknown:
         raise InputError(f"{source}: a callback has the key {unknown[0]!r}. Give only class_path and init_args.")
     package, _, name = path.rpartition(".")
     if not package and name not in lightning_prof.__all__:

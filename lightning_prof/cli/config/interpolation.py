@@ -27,7 +27,8 @@ class Config(dict[str, Any]):
         return masked_config(self._unresolved(completed, ()))
 
     def _unresolved(self, value: Any, path: Path) -> Any:
-        if (text := self.from_environment.get(_plain(path))) is not None:
+        text = self.from_environment.get(_plain(path))
+        if text is not None:
             return text
         if isinstance(value, dict):
             return {key: self._unresolved(item, (*path, key)) for key, item in value.items()}
@@ -58,10 +59,11 @@ class _Resolution:
 
         def wrapped(*args: Any, **kwargs: Any) -> Any:
             self._spend("references")
-            self._reads_of_environment += "oc.env" in kwargs["parse_tree"].getText()
+            if "oc.env" in kwargs["parse_tree"].getText():
+                self._reads_of_environment += 1
             node = resolve(*args, **kwargs)
-            if node is not None and isinstance(text := node._value(), str):
-                self._spend("characters", len(text))
+            if node is not None and isinstance(node._value(), str):
+                self._spend("characters", len(node._value()))
             return node
 
         return wrapped
@@ -75,7 +77,8 @@ class _Resolution:
     def resolved(self, container: Any, path: Path) -> Any:
         """It goes one value at a time, because a reference to a long list costs nothing until the list is copied."""
         written: Any = OmegaConf.to_container(container)
-        for key in list(written) if isinstance(written, dict) else range(len(written)):
+        keys = list(written) if isinstance(written, dict) else range(len(written))
+        for key in keys:
             self._spend("values")
             reads, value = self._reads_of_environment, container[key]
             if self._reads_of_environment > reads:

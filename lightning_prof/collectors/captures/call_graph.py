@@ -38,7 +38,8 @@ def _keep_to_this_thread() -> None:
     events = monitoring.get_events(tool)
     monitoring.set_events(tool, 0)
     for event in filter(None, vars(monitoring.events).values()):
-        if (callback := monitoring.register_callback(tool, event, None)) is not None:
+        callback = monitoring.register_callback(tool, event, None)
+        if callback is not None:
             monitoring.register_callback(tool, event, on_this_thread(callback))
     monitoring.set_events(tool, events)
 

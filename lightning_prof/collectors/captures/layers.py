@@ -71,7 +71,8 @@ class LayerMarks:
         enter, leave = torch.compiler.disable(self._enter), torch.compiler.disable(self._leave)
 
         def marked(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling() or (mark := enter(module)) is None:
+            mark = None if is_dynamo_compiling() else enter(module)
+            if mark is None:
                 return call(module, *args, **kwargs)
             output = None
             try:
@@ -84,7 +85,8 @@ class LayerMarks:
         return marked
 
     def _enter(self, module: nn.Module) -> tuple[str, Any] | None:
-        if (name := self._names.get(id(module))) is None or not self._is_in_step():
+        name = self._names.get(id(module))
+        if name is None or not self._is_in_step():
             return None
         # Unlike `record_function`, this is no operator, so a dispatch mode or `torch.jit.trace` does not meet it.
         return name, torch._C._autograd._record_function_with_args_enter(_range_name(name))
@@ -116,7 +118,7 @@ class LayerMarks:
         for name, layer in totals.items():
             module = self._modules[name]
             layer.type, layer.flops = type(module).__name__, layer.flops / steps
-            layer.parameters = sum(one.numel() for one in module.parameters() if not nn.parameter.is_lazy(one))
+            layer.parameters = sum(weight.numel() for weight in module.parameters() if not nn.parameter.is_lazy(weight))
             layer.activation_bytes //= steps
         return [totals[name] for name in self._modules if name in totals]
 

@@ -44,7 +44,7 @@ def _a_scheduled_profiler_waits() -> bool:
     if "ProfilerStep" not in autograd_profiler.KinetoStepTracker._step_dict:
         return False
     kinds = (torch.profiler.profile, *torch.profiler.profile.__subclasses__())
-    return any(type(one) in kinds and getattr(one, "step_rec_fn", None) for one in gc.get_referrers(*kinds))
+    return any(type(holder) in kinds and getattr(holder, "step_rec_fn", None) for holder in gc.get_referrers(*kinds))
 
 
 def before_another_starts(give_way: Callable[[], None], guard: Guard) -> ExitStack:
@@ -66,7 +66,8 @@ class TraceRanges(Listener):
     def push(self, name: str) -> None:
         # torch writes a name into its JSON unescaped, and alters some, so an unusual one waits for `with_names`.
         if not _PLAIN_NAME.fullmatch(name):
-            self._names[stand_in := f"lightning_prof.name.{name.encode().hex()}"] = name
+            stand_in = f"lightning_prof.name.{name.encode().hex()}"
+            self._names[stand_in] = name
             name = stand_in
         self._open.append(torch.profiler.record_function(name))
         self._open[-1].__enter__()

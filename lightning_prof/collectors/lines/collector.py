@@ -10,6 +10,7 @@ from itertools import repeat
 from operator import attrgetter
 from typing import NamedTuple
 
+from lightning_prof._atomic import kept_readings
 from lightning_prof._phases import OWN_WORK, RANK_WAIT, STARTUP, is_steady
 from lightning_prof.collectors.base import NEVER, Collector, Section
 from lightning_prof.collectors.gpu import GpuWatch
@@ -50,7 +51,7 @@ def _moment(
 def _note_place(span: Span, key: Key, seconds: float) -> None:
     """A step keeps its own lines, in case it turns out to be a stall."""
     phase, where, site = key
-    if site.place is not None and site.kind != "worker" and where != "rival":
+    if site.place is not None and site.kind != "worker" and where != "gil_holder":
         places = span.places = span.places or {}
         if (phase, site.place) in places or len(places) < _MAX_PLACES_IN_A_STEP:
             places[phase, site.place] = places.get((phase, site.place), 0.0) + seconds
@@ -77,7 +78,12 @@ class Lines(Collector):
         position = attrgetter("recording", "recorder.frame.index", "recorder.last", "span", "steps_done")
         rows = map(tuple, map(attrgetter("row"), repeat(recorder)))
         # These iterators run no bytecode, so training cannot move on between the four.
-        parts = map(position, repeat(timeline)), rows, recorder.new_phase_samples(), iter(recorder.clock, None)
+        parts = (
+            map(position, repeat(timeline)),
+            rows,
+            kept_readings(recorder, {"index": "frame.index", "since": "last"}, recorder.phase_samples),
+            iter(recorder.clock, None),
+        )
         self.sampler.locator = Locator(partial(next, zip(*parts, strict=False)), _moment)
         self.sampler.home = self.home
         self._hooks.enter_context(installed(WORKER_HOOKS, self.sampler.guard))

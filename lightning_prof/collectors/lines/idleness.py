@@ -39,7 +39,7 @@ def find_segments(
     """By phase. `host_s` is each phase's own time, and `exposure` its exposed time and its backlog."""
     segments: dict[str, list[Segment]] = defaultdict(list)
     for key, tally in sorted(tallies.items(), key=lambda item: item[1].offset_seconds / item[1].seconds):
-        if is_steady(key.phase) and key.where != "rival":
+        if is_steady(key.phase) and key.where != "gil_holder":
             segments[key.phase] += _segments_at(key, tally)
     waited_s = sum(segment.seconds for phase in segments.values() for segment in phase if segment.is_wait)
     is_host_bound = waited_s < _HOST_BOUND * sum(host_s.values())
@@ -70,10 +70,12 @@ def _segments_at(key: Key, tally: Tally) -> Iterator[Segment]:
     else:  # the training thread sleeps all through backward, whatever the GPU does
         waiting = 0.0 if "backward" in key.phase.split("/") else without_gil or 0.0
     if waiting > 0:
-        is_queue = site.kind == "layer" and contact != "sync"  # a layer waits only for room to launch
-        yield Segment(
-            key, "copy" if contact == "copy" else "full queue" if is_queue else "sync", waiting * tally.seconds
-        )
+        if contact == "copy":
+            yield Segment(key, "copy", waiting * tally.seconds)
+        elif site.kind == "layer" and contact != "sync":  # a layer waits only for room to launch
+            yield Segment(key, "full queue", waiting * tally.seconds)
+        else:
+            yield Segment(key, "sync", waiting * tally.seconds)
     if waiting < 1:
         is_launch = site.kind != "python" and contact not in ("sync", "copy")
         working_s = (1 - waiting) * tally.seconds

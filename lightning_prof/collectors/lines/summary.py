@@ -32,7 +32,7 @@ def _grouped(tallies: Tallies, by: Callable[[Key], _Group]) -> dict[_Group, dict
 
 
 def _seconds(tallies: Tallies, by: Callable[[Key], _Group]) -> dict[_Group, float]:
-    return {name: sum(one.seconds for one in group.values()) for name, group in _grouped(tallies, by).items()}
+    return {name: sum(tally.seconds for tally in group.values()) for name, group in _grouped(tallies, by).items()}
 
 
 def fitted(tallies: Tallies, phase_seconds: Mapping[str, float]) -> dict[Key, Tally]:
@@ -48,7 +48,7 @@ def fitted(tallies: Tallies, phase_seconds: Mapping[str, float]) -> dict[Key, Ta
         factor = min(phase_seconds.get(phase, 0.0) / seen_s, _MOST_SCALING) if is_steady(phase) and seen_s else 1.0
         factors = {
             "own": factor,
-            "rival": 1.0,
+            "gil_holder": 1.0,
             "wait": factor * (1 - shared_s / waiting_s) if waiting_s else 0.0,
             "worker": factor * shared_s / working_s if working_s else 0.0,
         }
@@ -57,28 +57,32 @@ def fitted(tallies: Tallies, phase_seconds: Mapping[str, float]) -> dict[Key, Ta
 
 
 def _part(key: Key) -> str:
-    return key.where if key.where in ("worker", "rival") else "wait" if key.site.kind == "worker" else "own"
+    if key.where in ("worker", "gil_holder"):
+        return key.where
+    return "wait" if key.site.kind == "worker" else "own"
 
 
-def _without_rivals(tallies: Tallies) -> dict[Key, Tally]:
-    return {key: tally for key, tally in tallies.items() if key.where != "rival"}
+def _without_gil_holders(tallies: Tallies) -> dict[Key, Tally]:
+    return {key: tally for key, tally in tallies.items() if key.where != "gil_holder"}
 
 
 def judgements_of(tallies: Tallies) -> dict[Key, Judgement]:
-    return judge(_without_rivals(tallies))
+    return judge(_without_gil_holders(tallies))
 
 
 def costliest_lines(tallies: Tallies, judgements: Judgements, first_step: int, last_step: int) -> list[Line]:
     """Steady time comes first. Garbage collection is kept apart from the line that happened to set it off."""
-    placed = {key: tally for key, tally in _without_rivals(tallies).items() if key.site.place is not None}
+    placed = {key: tally for key, tally in _without_gil_holders(tallies).items() if key.site.place is not None}
     groups = _grouped(placed, lambda key: (key.phase, key.where, key.site.place, key.site.kind == "garbage")).values()
     ranked = sorted(groups, key=lambda group: (not is_steady(next(iter(group)).phase), -total(group.values()).seconds))
     lines: list[Line] = []
     for group in ranked:
         phase = next(iter(group)).phase
         if len(lines) < _LINES or sum(line.phase == phase for line in lines) < _LINES_OF_A_PHASE:
-            lines.append(line := _line(group, judgements))
-            line.growth_s = total(group.values()).growth_s(first_step, last_step) if is_steady(phase) else None
+            line = _line(group, judgements)
+            if is_steady(phase):
+                line.growth_s = total(group.values()).growth_s(first_step, last_step)
+            lines.append(line)
     return lines[:_MAX_LINES]
 
 
@@ -86,7 +90,7 @@ def _line(group: Tallies, judgements: Judgements) -> Line:
     (phase, where, site), tally = next(iter(group)), total(group.values())
     assert site.place is not None
     kind = _largest(_seconds(group, lambda key: judgements[key].kind))
-    typical = {key: one for key, one in group.items() if judgements[key].kind == kind}
+    typical = {key: part for key, part in group.items() if judgements[key].kind == kind}
     call = _largest(_seconds(typical, lambda key: key.site.call))
     loop = _largest(_seconds(typical, lambda key: judgements[key].loop))
     return Line(
@@ -108,7 +112,7 @@ def _largest(seconds: Mapping[_Group, float]) -> _Group:
 
 
 def summarize_samples(tallies: Tallies, judgements: Judgements) -> Samples:
-    own = _without_rivals(tallies)
+    own = _without_gil_holders(tallies)
     steady = {key: tally for key, tally in own.items() if is_steady(key.phase)}
     on_main = {key: tally for key, tally in steady.items() if key.where == "main"}
     starting = {
@@ -125,23 +129,25 @@ def summarize_samples(tallies: Tallies, judgements: Judgements) -> Samples:
         kinds=_seconds(steady, lambda key: judgements[key].kind),
         python_s=python_s,
         waiting_s=None if python_s is None else elsewhere_s + (outside_arithmetic.waiting_s or 0.0),
-        imports=_seconds({key: one for key, one in steady.items() if key.site.kind == "import"}, lambda key: key.phase),
+        imports=_seconds(
+            {key: tally for key, tally in steady.items() if key.site.kind == "import"}, lambda key: key.phase
+        ),
         startup=_seconds(starting, lambda key: key.phase),
-        rival=_rival(tallies),
+        rival=_gil_holder(tallies),
         frames=frames,
         stacks=stacks,
     )
 
 
-def _rival(tallies: Tallies) -> Line | None:
+def _gil_holder(tallies: Tallies) -> Line | None:
     """The busiest line of the threads that compete for the GIL, with the seconds of all their lines."""
-    rivals = {key: one for key, one in tallies.items() if key.where == "rival" and is_steady(key.phase)}
-    by_place = _seconds(rivals, lambda key: key.site.place)
+    gil_holders = {key: tally for key, tally in tallies.items() if key.where == "gil_holder" and is_steady(key.phase)}
+    by_place = _seconds(gil_holders, lambda key: key.site.place)
     by_place.pop(None, None)
     if not by_place:
         return None
     place = _largest(by_place)
-    group = {key: tally for key, tally in rivals.items() if key.site.place == place}
+    group = {key: tally for key, tally in gil_holders.items() if key.site.place == place}
     line = _line(group, judge(group))
     line.where, line.seconds = "thread", sum(by_place.values())
     return line

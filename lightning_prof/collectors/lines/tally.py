@@ -33,11 +33,15 @@ class Tally:
         self.seconds += seconds
         self.step_seconds += seconds * step
         self.offset_seconds += seconds * offset_s
-        self.held_up_seconds += seconds * was_held_up
         self.samples += 1
-        self.probed += state is not None
-        self.python += state == "python"
-        self.waiting += state == "waiting"
+        if was_held_up:
+            self.held_up_seconds += seconds
+        if state is not None:
+            self.probed += 1
+        if state == "python":
+            self.python += 1
+        elif state == "waiting":
+            self.waiting += 1
 
     def scaled(self, factor: float) -> "Tally":
         sums = ("seconds", "step_seconds", "offset_seconds", "held_up_seconds")
@@ -59,15 +63,15 @@ class Tally:
 
 def total(tallies: Iterable[Tally]) -> Tally:
     result = Tally()
-    for one in tallies:
-        result.seconds += one.seconds
-        result.step_seconds += one.step_seconds
-        result.offset_seconds += one.offset_seconds
-        result.held_up_seconds += one.held_up_seconds
-        result.samples += one.samples
-        result.probed += one.probed
-        result.python += one.python
-        result.waiting += one.waiting
+    for tally in tallies:
+        result.seconds += tally.seconds
+        result.step_seconds += tally.step_seconds
+        result.offset_seconds += tally.offset_seconds
+        result.held_up_seconds += tally.held_up_seconds
+        result.samples += tally.samples
+        result.probed += tally.probed
+        result.python += tally.python
+        result.waiting += tally.waiting
     return result
 
 

@@ -37,7 +37,8 @@ class OpenFigures:
     def measure(self, walk: Walk) -> Owner:
         canvases = [manager.canvas for manager in _managers().values()]
         owner = Owner(bytes=sum(map(_pixel_bytes, canvases)), items=len(canvases))
-        for canvas in (sample := canvases[-_FIGURES_READ:]):
+        sample = canvases[-_FIGURES_READ:]
+        for canvas in sample:
             owner.include(walk.measure(canvas.figure), times=len(canvases) / len(sample))
         return owner
 
@@ -49,7 +50,8 @@ class OpenFigures:
 
     def _noting_place(self, open_figure: Callable[..., Any]) -> Callable[..., Any]:
         def wrapped(*args: Any, **kwargs: Any) -> Any:
-            if args and (place := calling_place(self._home(), outside="matplotlib")) is not None:
+            place = calling_place(self._home(), outside="matplotlib")
+            if args and place is not None:
                 self._opened_at[args[0]] = place
             return open_figure(*args, **kwargs)
 

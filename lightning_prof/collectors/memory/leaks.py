@@ -72,7 +72,9 @@ def _find_owners(memory: Memory, inventories: Sequence[Inventory]) -> None:
             filling += innermost(track, _filling, notable)
     room = sum(track.last.room_bytes for track in filling)
     overflowing = filling if room > rate * (memory.steps_until_limit or 0) else []
-    named = {track.label(): (track, True) for track in overflowing} | {one.label(): (one, False) for one in leaking}
+    named = {track.label(): (track, True) for track in overflowing} | {
+        track.label(): (track, False) for track in leaking
+    }
     largest = sorted(named.values(), key=lambda entry: -entry[0].last.bytes)[:HOLDERS_SHOWN]
     memory.growing = [_holder(track, now, is_capped) for track, is_capped in largest]
     if memory.growing:
@@ -80,11 +82,11 @@ def _find_owners(memory: Memory, inventories: Sequence[Inventory]) -> None:
     if sum(_filling(track) / max(track.steps, 1) for track in filling) > rate / 2:
         name = max(filling, key=_filling).label()
         note = f"Memory grows because {name} is filling to its maximum length, which will take {size(room)} more."
-    elif emptied := _emptied(rate, inventories):
-        note = f"Memory grew because {emptied} filled. It has been emptied since."
-    else:
+        _clear_growth(memory, note)
         return
-    _clear_growth(memory, note)
+    emptied = _emptied(rate, inventories)
+    if emptied is not None:
+        _clear_growth(memory, f"Memory grew because {emptied} filled. It has been emptied since.")
 
 
 def explain_heap(memory: Memory, kept_bytes: int) -> None:
@@ -107,7 +109,7 @@ def _emptied(rate: float, inventories: Sequence[Inventory]) -> str | None:
     for track in tracks_of(inventories[:-1]):
         now = inventories[-1].owners.get(track.root)
         if now is not None and track.last.bytes - now.bytes > half > 0:
-            for found in innermost(track, lambda one: one.added(lambda owner: owner.bytes), half):
+            for found in innermost(track, lambda part: part.added(lambda owner: owner.bytes), half):
                 return found.label()
     return None
 
@@ -120,10 +122,10 @@ def explain_workers(memory: Memory, growth: Added | None, copied: Added, invento
             memory.in_workers = [Holder("the workers", growth.bytes, kind="workers")]
         else:
             memory.in_workers = [_copies(growth), *_copied(inventories[-1:], growth.bytes / growth.workers / 4)]
-    elif copied.workers and (
-        source := _copied(inventories[-1:], max(copied.bytes / copied.workers / 2, thresholds.LEAST_LEAK_BYTES))
-    ):
-        memory.in_workers = [_copies(copied), *source]
+    elif copied.workers:
+        source = _copied(inventories[-1:], max(copied.bytes / copied.workers / 2, thresholds.LEAST_LEAK_BYTES))
+        if source:
+            memory.in_workers = [_copies(copied), *source]
 
 
 def _copies(added: Added) -> Holder:
@@ -137,7 +139,8 @@ def _copied(inventories: Sequence[Inventory], least_bytes: float) -> list[Holder
         return track.last.object_bytes
 
     for root in tracks_of(inventories):
-        if found := innermost(root, amount, least_bytes):
+        found = innermost(root, amount, least_bytes)
+        if found:
             track = max(found, key=amount)
             place = line_that_builds(track.variables, track.inventory.files | track.files)
             return [Holder(track.label(), int(amount(track)), kind="python_objects", place=place)]

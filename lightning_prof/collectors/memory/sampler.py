@@ -107,7 +107,8 @@ class MemorySampler:
             if self.cuda is not None:
                 self.reset_device_peak(keep=False)
             reset_host_peak()
-            if (host := self._counters.read()).peak is not None and host.peak <= HIDES_THE_PEAK * host.resident:
+            host = self._counters.read()
+            if host.peak is not None and host.peak <= HIDES_THE_PEAK * host.resident:
                 self._host.expect_reset()
 
     def levels(self) -> tuple[int, int]:
@@ -170,7 +171,8 @@ class MemorySampler:
     def kept_by_allocator(self, first_steady_step: int) -> int:
         """How much of the host's growth is memory that has been freed, if that is most of it; otherwise 0."""
         points = [point for point in list(self._history.points) if point.step >= first_steady_step]
-        if not (third := len(points) // 3):
+        third = len(points) // 3
+        if not third:
             return 0
         early, late = points[:third], points[-third:]
         private = mean(point.private for point in late) - mean(point.private for point in early)

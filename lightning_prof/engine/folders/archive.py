@@ -23,8 +23,9 @@ def archive(folder: Folder, stem: str, choose: Callable[[set[str]], set[str]] = 
         number += 1
     for name in sorted(names, key=last.__contains__):
         # Another rank may have moved it meanwhile, and even have saved its new report there.
+        target = f"previous/{number}/{name}"
         with suppress(FileNotFoundError):
-            if not folder.is_file(target := f"previous/{number}/{name}"):
+            if not folder.is_file(target):
                 folder.move(name, target)
     return f"previous/{number}" if names else None
 

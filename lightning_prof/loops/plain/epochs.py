@@ -6,6 +6,8 @@ from lightning_prof.recording.timeline import Timeline
 
 
 class Epochs:
+    """Counts epochs: the items of `iterations` or, without that, the passes over the training loader."""
+
     def __init__(self, timeline: Timeline) -> None:
         self.count = 0
         self.source: Source | None = None  # the latest pass over the training loader
@@ -41,7 +43,8 @@ class Epochs:
         steps_done = self._timeline.steps_done
         self._epoch_steps = steps_done - self._began_at_step if self._has_iterations else None
         self._iterations_left, self._began_at_step = left, steps_done
-        self.count = self.count if self._has_iterations else 0
+        if not self._has_iterations:
+            self.count = 0
         self._has_iterations = True
         self._timeline.begin_epoch(self.count)
         self.count += 1

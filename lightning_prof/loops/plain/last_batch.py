@@ -13,6 +13,12 @@ from lightning_prof.recording.timeline import Timeline
 
 
 class LastBatch:
+    """Finds where validation ends, which can be after its loader has run out.
+
+    A loader that fetches ahead, as Accelerate's does, runs out before its last batch is used. Validation then lasts
+    until the end of the next `no_grad` block.
+    """
+
     def __init__(self, timeline: Timeline) -> None:
         self._timeline = timeline
         self._has_block_ended = False  # since the latest batch
@@ -25,7 +31,10 @@ class LastBatch:
         self._has_block_ended, self._ran_out = False, None
 
     def loader_ran_out(self, source: Source) -> None:
-        is_unused = self._is_ahead and self._has_block_ended if source.batches > 1 else not self._has_block_ended
+        if source.batches > 1:
+            is_unused = self._is_ahead and self._has_block_ended
+        else:
+            is_unused = not self._has_block_ended
         if is_unused or not torch.is_grad_enabled():
             self._ran_out = Bookmark(self._timeline.recorder), self._timeline.span
 

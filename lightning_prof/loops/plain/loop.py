@@ -62,9 +62,11 @@ class PlainLoop:
         found = objects_in_reach(*wanted) if wanted else []
         self._models = list(map(weakref.ref, models or trained_modules(found, self.optimizers())))
         self._searches_left = _MOST_SEARCHES
-        self.fabrics = [one for one in found if issubclass(type(one), fabric_classes)]
+        self.fabrics = [value for value in found if issubclass(type(value), fabric_classes)]
         self._saving_interval, self._validation_interval = saving_and_validation_intervals(found)
-        self.given_loggers = [one for fabric in self.fabrics for one in fabric.loggers] if loggers is None else loggers
+        if loggers is None:
+            loggers = [logger for fabric in self.fabrics for logger in fabric.loggers]
+        self.given_loggers = loggers
         self._precision: str | None = None
         self._earlier_updates: dict[int, int] = {}  # by the id of each optimizer that has updated
         self._home: tuple[str, ...] = ()
@@ -92,7 +94,8 @@ class PlainLoop:
         self._precision = precision_of(self.parameters(), loss)
 
     def _models_as_called(self) -> list[nn.Module]:
-        return [model for reference in self._models if (model := reference()) is not None]
+        models = [reference() for reference in self._models]
+        return [model for model in models if model is not None]
 
     def modules(self) -> Sequence[nn.Module]:
         return list(dict.fromkeys(wrappers_of(model)[-1] for model in self._models_as_called()))
@@ -135,17 +138,19 @@ class PlainLoop:
         return Origin(report_folder if earlier else None, [report_folder], earlier)
 
     def loaders(self) -> Sequence[Any]:
-        return [loader] if (loader := self.tracker.counted_loader) is not None else []
+        loader = self.tracker.counted_loader
+        return [] if loader is None else [loader]
 
     def validation_loaders(self) -> Sequence[Any]:
-        return [loader] if (loader := self.tracker.validation_loader) is not None else []
+        loader = self.tracker.validation_loader
+        return [] if loader is None else [loader]
 
     def loggers(self) -> Sequence[Any]:
         if self.ranks.rank != 0:
             return []
         run = getattr(sys.modules.get("wandb"), "run", None)
         loggers = with_wandb_rows(self.given_loggers)
-        is_served = run is None or any(isinstance(one, WandbRows) for one in loggers)
+        is_served = run is None or any(isinstance(logger, WandbRows) for logger in loggers)
         return loggers if is_served else [*loggers, WandbRows(run)]
 
     def logger_step(self) -> int | None:
@@ -168,7 +173,8 @@ class PlainLoop:
         parallel = (name for name in PARALLEL_WRAPPERS for layer in layers if is_a(layer, name))
         system.strategy = next(parallel, system.strategy)
         settings.accumulate_grad_batches = self.accumulation() if self.tracker.steps_with_update else None
-        settings.log_every_n_steps = self.log_every_n_steps if self.loggers() else settings.log_every_n_steps
+        if self.loggers():
+            settings.log_every_n_steps = self.log_every_n_steps
         settings.checkpoint_intervals = [self._saving_interval] if self._saving_interval else []
         settings.validation_interval = self._validation_interval
 

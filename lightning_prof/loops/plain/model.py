@@ -25,7 +25,7 @@ def trained_modules(objects: Iterable[Any], optimizers: Iterable[Any]) -> list[n
     """The outermost of the modules among `objects` that hold these optimizers' parameters."""
     trained = set(map(id, parameters_of(optimizers)))
     # A module that is still being made has no layers yet.
-    modules = [one for one in objects if issubclass(type(one), nn.Module) and "_modules" in vars(one)]
+    modules = [value for value in objects if issubclass(type(value), nn.Module) and "_modules" in vars(value)]
     holders = [module for module in modules if not trained.isdisjoint(map(id, module.parameters()))]
     inner = {id(layer) for module in holders for layer in module.modules() if layer is not module}
     return [module for module in holders if id(module) not in inner]
@@ -33,12 +33,13 @@ def trained_modules(objects: Iterable[Any], optimizers: Iterable[Any]) -> list[n
 
 def precision_of(parameters: Sequence[Tensor], loss: Tensor) -> str | None:
     """As a Trainer names it. Autocast has ended by the backward pass, so it is read off the types in the graph."""
-    weights = next((_PRECISIONS.get(one.dtype) for one in parameters if one.is_floating_point()), None)
+    weights = next((_PRECISIONS.get(weight.dtype) for weight in parameters if weight.is_floating_point()), None)
     if weights != "32":
-        return weights and f"{weights}-true"
+        return None if weights is None else f"{weights}-true"
     nodes: list[Any] = [loss.grad_fn] if loss.grad_fn else []
     for node in nodes:
-        if halves := {one.dtype for one in node._input_metadata} & {torch.float16, torch.bfloat16}:
+        halves = {tensor.dtype for tensor in node._input_metadata} & {torch.float16, torch.bfloat16}
+        if halves:
             return f"{_PRECISIONS[halves.pop()]}-mixed"
         if len(nodes) < _GRAPH_NODES_READ:
             nodes += [earlier for earlier, _ in node.next_functions if earlier is not None and earlier not in nodes]

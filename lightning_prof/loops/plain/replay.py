@@ -41,7 +41,9 @@ def _tensors_in(output: Any) -> list[Tensor]:
 def _callable_layers(module: nn.Module) -> Iterator[nn.Module]:
     """A loop may call a part of its model. Hooks inside a compiled part would be compiled too."""
     yield module
-    for child in () if is_a(module, "OptimizedModule") else module.children():
+    if is_a(module, "OptimizedModule"):
+        return
+    for child in module.children():
         if not isinstance(child, torch.jit.ScriptModule):
             yield from _callable_layers(child)
 
@@ -97,7 +99,9 @@ class PlainReplay:
         self._calls = []
         # A model that is copied or saved during this step must not take the profiler with it.
         before, after = Disposable(self._before), Disposable(self._after)
-        for model in self._models() if self.why_not() is None else ():
+        if self.why_not() is not None:
+            return
+        for model in self._models():
             for layer in _callable_layers(model):
                 self._hooks.enter_context(layer.register_forward_pre_hook(before, prepend=True, with_kwargs=True))
                 self._hooks.enter_context(layer.register_forward_hook(after, always_call=True))
@@ -108,17 +112,22 @@ class PlainReplay:
         is_outermost, call = not self._open, None
         if is_outermost and self._in_step():
             enabled = filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES)
+            autocast = {device: torch.get_autocast_dtype(device) for device in enabled}
             with ignoring_faults():  # arguments that cannot be copied leave the call unseen
                 self._arguments.append(copy_batch((args, kwargs)))
-                call = _Call(module, torch.is_grad_enabled(), {one: torch.get_autocast_dtype(one) for one in enabled})
+                call = _Call(module, torch.is_grad_enabled(), autocast)
                 self._calls.append(call)
         self._open.append(call)
 
     def _after(self, module: nn.Module, args: Any, output: Any) -> None:
-        if not is_dynamo_compiling() and self._open and (call := self._open.pop()) is not None:
-            for index, tensor in enumerate(_tensors_in(output)):
-                if tensor.grad_fn is not None:
-                    tensor.register_hook(partial(lambda index, _: call.used_outputs.add(index), index))
+        if is_dynamo_compiling() or not self._open:
+            return
+        call = self._open.pop()
+        if call is None:
+            return
+        for index, tensor in enumerate(_tensors_in(output)):
+            if tensor.grad_fn is not None:
+                tensor.register_hook(partial(lambda index, _: call.used_outputs.add(index), index))
 
     def take_batch(self, done: Any) -> Any:
         self._hooks.close()

@@ -20,15 +20,18 @@ from lightning_prof.recording.ledger import Span
 from lightning_prof.recording.marks import Mark
 from lightning_prof.recording.timeline import Timeline
 
-_FORWARD, _VALIDATION, _VALIDATION_FORWARD = (
-    Mark(path, automatic=True, floating=True) for path in ("gradient/forward", "validation", "validation/forward")
-)
-_BACKWARD, _OPTIMIZER = (Mark(f"gradient/{name}", automatic=True) for name in ("backward", "optimizer"))
+_FORWARD = Mark("gradient/forward", automatic=True, floating=True)
+_VALIDATION = Mark("validation", automatic=True, floating=True)
+_VALIDATION_FORWARD = Mark("validation/forward", automatic=True, floating=True)
+_BACKWARD = Mark("gradient/backward", automatic=True)
+_OPTIMIZER = Mark("gradient/optimizer", automatic=True)
 _GRAPH_REPLAY = Mark(GRAPH_REPLAY, automatic=True)
+# By the loop, and by whether the call is the `iter` that starts a pass.
 _FETCHES = {
-    (top, starts): Mark(f"{top}/data{'/start' * starts}", automatic=True)
-    for top in ("gradient", "validation")
-    for starts in (False, True)
+    ("gradient", False): Mark("gradient/data", automatic=True),
+    ("gradient", True): Mark("gradient/data/start", automatic=True),
+    ("validation", False): Mark("validation/data", automatic=True),
+    ("validation", True): Mark("validation/data/start", automatic=True),
 }
 _MOST_UPDATES_A_BATCH = 32  # past this, the loop has left its loader and goes on without one
 _NOT_STEPS = outside_steps("fit")
@@ -105,7 +108,8 @@ class StepTracker:
         step, earlier = self._timeline.steps_done, self.epochs.source
         is_in_each_step = not self._has_loader and source.fetched_without_gradients_at == step - 1
         was_so = earlier is not None and earlier.trains_without_gradients and self.epochs.is_training_loader(source)
-        source.trains = source.trains_without_gradients = is_in_each_step or was_so
+        source.trains_without_gradients = is_in_each_step or was_so
+        source.trains = source.trains_without_gradients
         source.fetched_without_gradients_at = step
 
     def _place_fetch(self, source: Source, starts: bool) -> None:
@@ -142,7 +146,8 @@ class StepTracker:
         if mark is not None:
             node = self._recorder.current
             self._recorder.leave(mark, None, error)
-            node.calls -= isinstance(error, StopIteration)  # it gave no batch
+            if isinstance(error, StopIteration):  # it gave no batch, and so was no call
+                node.calls -= 1
             if top_of(mark.name) == "validation":
                 self.validation_loader = source.loader
         if batch is not NO_BATCH:
@@ -192,7 +197,8 @@ class StepTracker:
                 self.end_validation()
                 self._last_batch.loader_ran_out(source)
         elif not source.trains:
-            if self._batches_in_step(source) > (not is_exhausted):
+            least_batches = 1 if is_exhausted else 2
+            if self._batches_in_step(source) >= least_batches:
                 self._file_as_validation(source)
                 if is_exhausted:
                     self._last_batch.loader_ran_out(source)
@@ -262,12 +268,16 @@ class StepTracker:
         step, span = self._step, self._timeline.span
         for source in step.sources:
             source.trains = True
-        if (counted := step.counted) is not None:
+        counted = step.counted
+        if counted is not None:
             if step.uncounted is not NO_BATCH:
                 size = self._count(counted, step.uncounted, Span())
                 counted.ahead.extend(replace(size) for _ in range(self._batches_in_step(counted)))
-            size, step.uncounted = counted.ahead.popleft() if counted.ahead else Span(), NO_BATCH
-            span.samples, span.tokens = span.samples + size.samples, span.tokens + size.tokens
+            step.uncounted = NO_BATCH
+            if counted.ahead:
+                size = counted.ahead.popleft()
+                span.samples += size.samples
+                span.tokens += size.tokens
         if step.lead is not None:
             self.epochs.pass_trains(step.lead)
         step.backwards += 1
@@ -336,11 +346,11 @@ class StepTracker:
         self._leave_forward()
         self._step = _Step()
         if step.backwards or (step.is_explicit and not is_cut_off):
-            self._usual_backwards = (
-                min(self._usual_backwards or step.backwards, step.backwards) or self._usual_backwards
-            )
+            if step.backwards:
+                self._usual_backwards = min(self._usual_backwards or step.backwards, step.backwards)
             self._has_loader = step.lead is not None
-            self.steps_with_update += bool(step.updated)
+            if step.updated:
+                self.steps_with_update += 1
             self._recorder.tree.by_path["gradient"].calls += 1
             timeline.span.open_ended, timeline.span.is_unseen = open_ended, step.lead is None
             timeline.batch_done(None, timeline.steps_done)
@@ -373,6 +383,7 @@ class StepTracker:
     def settle(self) -> None:
         """End whatever the loop has left open."""
         self.end_validation()
-        if (lead := self._step.lead) is not None and self._batches_in_step(lead) > 1:
+        lead = self._step.lead
+        if lead is not None and self._batches_in_step(lead) > 1:
             self._file_as_validation(lead)
         self.end_step(open_ended=True, is_cut_off=self.has_trained)

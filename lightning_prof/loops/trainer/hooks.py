@@ -44,10 +44,11 @@ def phase_of_hook(trainer: Any, stage: str, kind: str, owner: str, hook: str) ->
             return _Transfer(stage)
         return automatic_phase(_STRATEGY_HOOKS[hook]) if hook in _STRATEGY_HOOKS else None
     if kind == "Callback":
-        owners = [one for one in trainer.callbacks if one.state_key == owner and not isinstance(one, Options)]
+        theirs = [callback for callback in trainer.callbacks if not isinstance(callback, Options)]
+        owners = [callback for callback in theirs if callback.state_key == owner]
     else:
         owners = [trainer.datamodule if kind == "LightningDataModule" else trainer.lightning_module]
-    owners = [one for one in owners if overrides(one, hook)]
+    owners = [candidate for candidate in owners if overrides(candidate, hook)]
     if kind == "LightningModule" and hook in _MODULE_HOOKS:
         return automatic_phase(_MODULE_HOOKS[hook])
     if hook == "configure_gradient_clipping":

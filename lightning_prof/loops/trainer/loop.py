@@ -69,9 +69,11 @@ class TrainerLoop:
         return list(self._trainer.optimizers)
 
     def helpers(self) -> Sequence[object]:
-        callbacks = (one for one in self._trainer.callbacks if not isinstance(one, Options))
-        datasets = (getattr(loader, "dataset", None) for loader in self.loaders())
-        return [*datasets, *(one for one in callbacks if not is_a(one, "ProgressBar")), self._trainer.datamodule]
+        helpers = [getattr(loader, "dataset", None) for loader in self.loaders()]
+        for callback in self._trainer.callbacks:
+            if not isinstance(callback, Options) and not is_a(callback, "ProgressBar"):
+                helpers.append(callback)
+        return [*helpers, self._trainer.datamodule]
 
     def predictions(self) -> Sequence[Any]:
         return list(self._loop._predictions) if self.stage == "predict" else []
@@ -114,10 +116,10 @@ class TrainerLoop:
 
     def own_folder(self, dirpath: str | None, guard: Guard) -> str:
         """By default `profile`, beside ModelCheckpoint's default `checkpoints`."""
-        choices = [dirpath or os.path.join(self._trainer.default_root_dir, "profile")]
+        folder = dirpath or os.path.join(self._trainer.default_root_dir, "profile")
         if dirpath is None and self.ranks.rank == 0 and self._trainer.loggers:
-            guard.call("finding the logger's folder", lambda: choices.append(self._folder_of(self._trainer.loggers[0])))
-        return choices[-1]
+            return guard.ask("finding the logger's folder", lambda: self._folder_of(self._trainer.loggers[0]), folder)
+        return folder
 
     def _folder_of(self, logger: Any) -> str:
         root = self._trainer.default_root_dir if logger.save_dir is None else logger.save_dir
@@ -131,9 +133,8 @@ class TrainerLoop:
     def describe(self, system: System, settings: Settings) -> None:
         trainer = self._trainer
         packages = (kind.__module__.partition(".")[0] for kind in type(trainer).__mro__)
-        system.lightning = sys.modules[
-            "pytorch_lightning" if "pytorch_lightning" in packages else "lightning"
-        ].__version__
+        package = "pytorch_lightning" if "pytorch_lightning" in packages else "lightning"
+        system.lightning = sys.modules[package].__version__
         system.precision, system.strategy = str(trainer.precision), type(trainer.strategy).__name__
         system.module = type(self._module).__name__
         settings.async_checkpoints = is_a(trainer.strategy.checkpoint_io, "AsyncCheckpointIO")

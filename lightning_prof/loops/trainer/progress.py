@@ -28,8 +28,9 @@ def length_of_fit(trainer: Any, steps_done: int, updates_done: int) -> Length:
             )
         elif updates_done:  # each optimizer's step counts towards `max_steps`
             steps_left = min(steps_left, math.ceil(updates_left * steps_done / updates_done))
-    timer = next((one for one in trainer.callbacks if is_a(one, "Timer")), None)
-    return Length(_whole(steps_left), _whole(batches), _validation_batches(trainer), timer and timer.time_remaining())
+    timer = next((callback for callback in trainer.callbacks if is_a(callback, "Timer")), None)
+    seconds_left = None if timer is None else timer.time_remaining()
+    return Length(_whole(steps_left), _whole(batches), _validation_batches(trainer), seconds_left)
 
 
 def _batches_for(updates: int, accumulation: int, batches: float, in_this_epoch: int) -> float:
@@ -55,7 +56,7 @@ def _whole(count: float) -> int | None:
 def origin_of(trainer: Any, updates_done: int) -> Origin:
     """Lightning saves in the root folder when SLURM is about to requeue a job."""
     resumed_in = _location(os.path.dirname(trainer.ckpt_path)) if trainer.ckpt_path else None
-    folders = [trainer.default_root_dir, *(getattr(one, "dirpath", None) for one in trainer.checkpoint_callbacks)]
+    folders = [trainer.default_root_dir, *(getattr(saver, "dirpath", None) for saver in trainer.checkpoint_callbacks)]
     locations = [_location(os.fspath(folder)) for folder in folders if folder]
     return Origin(resumed_in, locations, trainer.global_step - updates_done)
 

@@ -78,8 +78,8 @@ class _Pass:
         self._module.eval()
         self._module.manual_backward = _nothing
         with torch.no_grad():
-            for method in ("predict_step", "validation_step", "test_step") if self._stage == "fit" else ():
-                if overrides(self._module, method):
+            for method in ("predict_step", "validation_step", "test_step"):
+                if self._stage == "fit" and overrides(self._module, method):
                     with ignoring_faults():  # it may expect batches of another form
                         self._call(method, batch)
                         return

@@ -32,8 +32,8 @@ class Fingerprinter:
         digest, parameters = hashlib.sha256(), _readable(parameters)
         for tensor in (*parameters, *_readable(buffers)):
             digest.update(_bytes_of(tensor))
-        floats = (one for one in parameters if one.is_floating_point())
-        some_weights = [value for one in floats for value in _some_values(one).tolist()]
+        floats = (weight for weight in parameters if weight.is_floating_point())
+        some_weights = [value for weight in floats for value in _some_values(weight).tolist()]
         batches = [zlib.crc32(b"".join(map(_bytes_of, parts))) for parts in self._batches]
         return Fingerprint(digest.hexdigest(), some_weights, batches, updates)
 
@@ -41,9 +41,11 @@ class Fingerprinter:
 def _readable(tensors: Iterable[Any]) -> list[Tensor]:
     """Of a sharded tensor, this rank's part."""
     local = (
-        one.to_local() if hasattr(one, "to_local") else one for one in tensors if not torch.nn.parameter.is_lazy(one)
+        tensor.to_local() if hasattr(tensor, "to_local") else tensor
+        for tensor in tensors
+        if not torch.nn.parameter.is_lazy(tensor)
     )
-    return [one for one in local if one.layout == torch.strided and not one.is_meta]
+    return [tensor for tensor in local if tensor.layout == torch.strided and not tensor.is_meta]
 
 
 def _some_values(tensor: Tensor) -> Tensor:

@@ -45,6 +45,7 @@ def _replace_trackers(package: str, arguments: dict[str, Any]) -> None:
     if not given or given is True:
         return
     arguments["logger"] = []
-    for logger in given if isinstance(given, Iterable) else [given]:
+    loggers = given if isinstance(given, Iterable) else [given]
+    for logger in loggers:
         is_tracker = any(is_a(logger, kind) for kind in _TRACKERS)
         arguments["logger"].append(dummy() if is_tracker else logger)

@@ -40,7 +40,8 @@ class Overrides:
                 (_compile_children if has_trainer else _compile_in_place)(module)
 
     def _edit_loader(self, arguments: dict[str, Any]) -> None:
-        if (site := site_of_a_new_loader()) is None:
+        site = site_of_a_new_loader()
+        if site is None:
             return
         vars(arguments["self"])[SITE_OF_A_LOADER] = site
         for prefix in ("", "val_"):
@@ -57,7 +58,8 @@ class Overrides:
         arguments.update({name: self._settings[name] for name in TRAINER_OPTIONS if name in self._settings})
 
     def _set_up_torch(self, torch: Any) -> None:
-        if threads := self._settings.get("torch_threads"):
+        threads = self._settings.get("torch_threads")
+        if threads:
             torch.set_num_threads(threads)
         install_for_good(bound(hooks.THREADS, calling(self._set_threads)))
         if self._settings.get("tf32"):
@@ -114,7 +116,9 @@ def _under_autocast(forward: Callable[..., Any], device_type: str, /, *args: Any
 
     with torch.autocast(device_type, torch.bfloat16):
         outputs = forward(*args, **kwargs)
-    return tree_map_only(torch.Tensor, lambda one: one.float() if one.dtype == torch.bfloat16 else one, outputs)
+    return tree_map_only(
+        torch.Tensor, lambda tensor: tensor.float() if tensor.dtype == torch.bfloat16 else tensor, outputs
+    )
 
 
 @dataclass

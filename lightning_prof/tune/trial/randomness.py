@@ -40,8 +40,8 @@ def _seeded(key: object, generator: Any = None) -> Iterator[None]:
     with random_state_kept():
         random.seed(seed)
         np.random.seed(seed)
-        for one in filter(None, (torch.default_generator, generator)):
-            one.manual_seed(seed)
+        for source in filter(None, (torch.default_generator, generator)):
+            source.manual_seed(seed)
         yield
 
 

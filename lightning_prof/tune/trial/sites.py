@@ -19,10 +19,11 @@ SITE_OF_A_LOADER = "_lightning_prof_site"  # an attribute, so that it follows th
 def calling_site() -> EditSite | None:
     frames = list(traceback.walk_stack(sys._getframe()))
     files = [frame.f_code.co_filename for frame, _ in frames]
-    if (index := users_frame(files)) is None:
+    index = users_frame(files)
+    if index is None:
         return None
     frame, line = frames[index]
-    library = next((one for one in map(library_of, files[:index]) if one not in FOUNDATIONS), None)
+    library = next((name for name in map(library_of, files[:index]) if name not in FOUNDATIONS), None)
     source = masked_source(linecache.getline(files[index], line).strip())
     return EditSite(Place(os.path.abspath(files[index]), line, frame.f_code.co_name), source, library)
 
@@ -38,7 +39,8 @@ def site_of_a_new_loader() -> EditSite | None:
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     for frame in takewhile(lambda frame: library_of(frame.f_code.co_filename) is not None, frames):
         original = frame.f_locals.get("dataloader")  # Lightning and Accelerate both call it so
-        if isinstance(site := getattr(original, SITE_OF_A_LOADER, None), EditSite):
+        site = getattr(original, SITE_OF_A_LOADER, None)
+        if isinstance(site, EditSite):
             return site
     return calling_site()
 
@@ -52,10 +54,15 @@ class Sites:
 
     def note(self, name: str, site: EditSite | None = None) -> None:
         """By default the site is the caller's. The first for each name counts."""
-        if name not in self._noted and (site := site or calling_site()) is not None:
-            self._noted.add(name)
-            if not (path := self._folder / f"{name}.site").exists():
-                send(path, site)
+        if name in self._noted:
+            return
+        site = site or calling_site()
+        if site is None:
+            return
+        self._noted.add(name)
+        path = self._folder / f"{name}.site"
+        if not path.exists():
+            send(path, site)
 
     def read(self) -> dict[str, EditSite]:
         return {path.stem: receive(path) for path in self._folder.glob("*.site")}

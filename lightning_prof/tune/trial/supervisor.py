@@ -59,7 +59,8 @@ class Supervisor(Collector):
         for prefix, loaders in (("", self._loop.loaders()), ("val_", self._loop.validation_loaders())):
             if loaders and f"{prefix}prefetch_factor" not in self._in_force:
                 loader: Any = loaders[0].loader() if isinstance(loaders[0], LoaderFacts) else loaders[0]
-                if isinstance(site := getattr(loader, SITE_OF_A_LOADER, None), EditSite):
+                site = getattr(loader, SITE_OF_A_LOADER, None)
+                if isinstance(site, EditSite):
                     self._trial.sites.note(f"{prefix}loader", site)
                     self._in_force[f"{prefix}prefetch_factor"] = loader.prefetch_factor
 
@@ -137,6 +138,7 @@ def _numeric_settings(loop: Loop) -> Settings:
     if loop.device.type == "cuda":
         settings["tf32"] = products_use_tf32()
     kinds = [getattr(torch.optim, name) for name in FUSABLE_OPTIMIZERS]
-    if fusable := [one for one in loop.optimizers() if type(one) in kinds]:
-        settings["fused_optimizer"] = all(one.defaults.get("fused") for one in fusable)
+    fusable = [optimizer for optimizer in loop.optimizers() if type(optimizer) in kinds]
+    if fusable:
+        settings["fused_optimizer"] = all(optimizer.defaults.get("fused") for optimizer in fusable)
     return settings
