@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from importlib.resources import files
+from typing import Any
 
 import yaml
 
@@ -32,20 +33,30 @@ class Gpu:
 
 @cache
 def all_gpus() -> tuple[Gpu, ...]:
-    """Smallest first, and of equal sizes the slowest first."""
+    """The table's GPUs: smallest first, and of equal sizes the slowest first."""
     table = yaml.safe_load(files("lightning_prof.hardware").joinpath("gpus.yaml").read_text(encoding="utf-8"))
-    gpus = [
-        Gpu(
-            name=name,
-            memory_bytes=int(row.get("cuda_gib", row.get("mib", row["gb"] * 1024) / 1024 - _DRIVER_GIB) * 2**30),
-            bandwidth_bytes_per_s=row["gb_s"] * 1e9,
-            peaks={dtype: peak and peak * 1e12 for dtype, peak in zip(_DTYPES, row["tflops"], strict=True)},
-            sources=tuple(table["sources"][source] for source in row["from"]),
-            aliases=(*row.get("also", ()), f"{name} {row['gb']}GB"),
-        )
-        for name, row in table["gpus"].items()
-    ]
+    gpus = [_gpu_of_row(name, row, table["sources"]) for name, row in table["gpus"].items()]
     return tuple(sorted(gpus, key=lambda gpu: (gpu.memory_bytes, gpu.peaks["fp16"])))
+
+
+def _gpu_of_row(name: str, row: dict[str, Any], sources: dict[str, str]) -> Gpu:
+    if "cuda_gib" in row:
+        gib = row["cuda_gib"]
+    elif "mib" in row:
+        gib = row["mib"] / 1024 - _DRIVER_GIB
+    else:
+        gib = row["gb"] - _DRIVER_GIB
+    peaks = {}
+    for dtype, tflops in zip(_DTYPES, row["tflops"], strict=True):
+        peaks[dtype] = None if tflops is None else tflops * 1e12
+    return Gpu(
+        name=name,
+        memory_bytes=int(gib * 2**30),
+        bandwidth_bytes_per_s=row["gb_s"] * 1e9,
+        peaks=peaks,
+        sources=tuple(sources[source] for source in row["from"]),
+        aliases=(*row.get("also", ()), f"{name} {row['gb']}GB"),
+    )
 
 
 def _key(name: str) -> str:
@@ -54,22 +65,29 @@ def _key(name: str) -> str:
 
 @cache
 def _by_key() -> dict[str, Gpu]:
-    return {_key(name): gpu for gpu in all_gpus() for name in (gpu.name, *gpu.aliases)}
+    gpus = {}
+    for gpu in all_gpus():
+        for name in (gpu.name, *gpu.aliases):
+            gpus[_key(name)] = gpu
+    return gpus
 
 
 def find_gpu(name: str) -> Gpu | None:
-    """The whole name must match: a laptop part or a MIG slice is not the card that it is named after."""
+    """Look a GPU up by its whole name: a laptop part or a MIG slice is not the card that it is named after."""
     return _by_key().get(_key(name))
 
 
 def named_gpu(name: str) -> Gpu:
     """The GPU that a user asked for, by name or as a plain size such as `24GB`."""
-    if plain := re.fullmatch(r"\s*(\d{1,5}(?:\.\d+)?)\s*([GM])i?B?\s*", name, re.IGNORECASE):
+    plain = re.fullmatch(r"\s*(\d{1,5}(?:\.\d+)?)\s*([GM])i?B?\s*", name, re.IGNORECASE)
+    if plain:
         # GPUs are sold by binary sizes: a 24 GB card holds 24 GiB.
-        memory_bytes = int(float(plain[1]) * (2**30 if plain[2] in "Gg" else 2**20))
+        unit = 2**30 if plain[2] in "Gg" else 2**20
+        memory_bytes = int(float(plain[1]) * unit)
         if memory_bytes:
             return Gpu(name.strip(), memory_bytes)
-    if gpu := find_gpu(name):
+    gpu = find_gpu(name)
+    if gpu is not None:
         return gpu
     keys = difflib.get_close_matches(_key(name), _by_key(), n=8, cutoff=0.4)
     nearest = list(dict.fromkeys(_by_key()[key].name for key in keys))[:3]

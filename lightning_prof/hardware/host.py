@@ -1,5 +1,6 @@
 """What the operating system says of this process's memory, its workers', and the memory and CPUs that it may use."""
 
+import ctypes
 import math
 import multiprocessing.process
 import os
@@ -14,7 +15,8 @@ from typing import NamedTuple
 import psutil
 
 _STATUS = "/proc/self/status"
-_MEMBERSHIP, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
+_GROUPS = Path("/sys/fs/cgroup")
 _FIELDS = re.compile(rb"\n(VmHWM|VmRSS|VmData|RssFile):\s*(\d+)")
 
 
@@ -26,7 +28,7 @@ class HostReading(NamedTuple):
 
 
 class HostCounters:
-    """On Linux it keeps /proc's file open until `close`: opening it costs as much as reading it."""
+    """Reads this process's memory. On Linux it keeps /proc's file open: opening it costs as much as reading it."""
 
     def __init__(self) -> None:
         self._descriptor = os.open(_STATUS, os.O_RDONLY) if sys.platform == "linux" else None
@@ -34,9 +36,8 @@ class HostCounters:
     def read(self) -> HostReading:
         if self._descriptor is None:
             return _read_elsewhere()
-        found = {
-            name: int(kilobytes) * 1024 for name, kilobytes in _FIELDS.findall(os.pread(self._descriptor, 16384, 0))
-        }
+        status = os.pread(self._descriptor, 16384, 0)
+        found = {name: int(kilobytes) * 1024 for name, kilobytes in _FIELDS.findall(status)}
         return HostReading(found[b"VmRSS"], found.get(b"VmHWM"), found.get(b"RssFile", 0), found.get(b"VmData"))
 
     def close(self) -> None:
@@ -52,13 +53,37 @@ def _read_elsewhere() -> HostReading:
     import resource
 
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return HostReading(info.rss, peak if sys.platform == "darwin" else peak * 1024, 0, None)
+    if sys.platform != "darwin":  # macOS gives bytes, and the others kilobytes
+        peak *= 1024
+    return HostReading(info.rss, peak, 0, None)
 
 
 def reset_host_peak() -> None:
-    """Only Linux offers this. It resets `ru_maxrss` too."""
+    """Reset the system's high-water mark, and with it `ru_maxrss`. Only Linux offers this."""
     with suppress(OSError), open("/proc/self/clear_refs", "w") as file:
         file.write("5")
+
+
+class _Mallinfo(ctypes.Structure):
+    _fields_ = tuple(
+        (name, ctypes.c_size_t)
+        for name in "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost".split()  # noqa: SIM905
+    )
+
+
+_mallinfo = getattr(ctypes.PyDLL(None), "mallinfo2", None) if sys.platform == "linux" else None
+if _mallinfo is not None:
+    _mallinfo.restype = _Mallinfo
+
+
+def free_heap_bytes() -> int:
+    """Memory that the program has freed, and that glibc's allocator keeps; 0 with any other C library.
+
+    Counting it walks the free lists.
+    """
+    if _mallinfo is None:
+        return 0
+    return int(_mallinfo().fordblks)
 
 
 class WorkerReading(NamedTuple):
@@ -73,7 +98,8 @@ def read_workers() -> dict[int, WorkerReading]:
     # `active_children()` would also reap the dead, under the feet of the loader that waits for them.
     for child in list(multiprocessing.process._children):  # type: ignore[attr-defined]
         with suppress(psutil.Error, ValueError):
-            if (pid := child.pid) is not None:
+            pid = child.pid
+            if pid is not None:
                 info = psutil.Process(pid).memory_full_info()
                 mapped = getattr(info, "shared", info.rss)  # only Linux tells the two apart
                 readings[pid] = WorkerReading(info.uss, info.rss - mapped, mapped)
@@ -93,29 +119,46 @@ def usable_cpus(membership: Path = _MEMBERSHIP, groups: Path = _GROUPS) -> int |
 
 
 def cpus_per_rank(local_ranks: int) -> int | None:
-    """The ranks of one node share its CPUs, unless their launcher has bound each to some of its own."""
-    if (cpus := usable_cpus()) is None or local_ranks <= 1:
+    """The CPUs of one rank. A node's ranks share them, unless their launcher has bound each to some of its own."""
+    cpus = usable_cpus()
+    if cpus is None or local_ranks <= 1 or _is_bound(cpus, local_ranks):
         return cpus
-    is_bound = os.environ.get("SLURM_CPUS_PER_TASK") == str(cpus) and os.environ.get("SLURM_NTASKS", "1") != "1"
-    with suppress(AttributeError, OSError):
-        is_bound = is_bound or len(os.sched_getaffinity(os.getppid())) >= local_ranks * len(os.sched_getaffinity(0))
-    return cpus if is_bound else max(cpus // local_ranks, 1)
+    return max(cpus // local_ranks, 1)
+
+
+def _is_bound(cpus: int, local_ranks: int) -> bool:
+    if os.environ.get("SLURM_CPUS_PER_TASK") == str(cpus) and os.environ.get("SLURM_NTASKS", "1") != "1":
+        return True
+    try:
+        return len(os.sched_getaffinity(os.getppid())) >= local_ranks * len(os.sched_getaffinity(0))
+    except (AttributeError, OSError):
+        return False
 
 
 def host_capacity(membership: Path = _MEMBERSHIP, groups: Path = _GROUPS) -> int:
     """The machine's memory, or the tightest limit of this process's cgroup and its ancestors."""
-    folders = _cgroup_folders("memory", membership, groups)
-    texts = (_text(folder / name).strip() for folder in folders for name in ("memory.max", "memory.limit_in_bytes"))
-    return int(min([psutil.virtual_memory().total, *(int(text) for text in texts if text.isdecimal())]))
+    capacity = int(psutil.virtual_memory().total)
+    for folder in _cgroup_folders("memory", membership, groups):
+        for name in ("memory.max", "memory.limit_in_bytes"):
+            limit = _text(folder / name).strip()
+            if limit.isdecimal():
+                capacity = min(capacity, int(limit))
+    return capacity
 
 
 def _cgroup_folders(controller: str, membership: Path, groups: Path) -> Iterator[Path]:
-    """Those of this process's cgroup and its ancestors, in either version of cgroups."""
+    """The folders of this process's cgroup and its ancestors, in either version of cgroups."""
     for line in _text(membership).splitlines():
         _, controllers, path = line.split(":", 2)
-        if not controllers or controller in controllers.split(","):
-            root, group = groups / controller if controllers else groups, Path(path.lstrip("/"))
-            yield from (root / folder for folder in (group, *group.parents))
+        if not controllers:  # version 2 has one tree for all
+            root = groups
+        elif controller in controllers.split(","):
+            root = groups / controller
+        else:
+            continue
+        group = Path(path.lstrip("/"))
+        for folder in (group, *group.parents):
+            yield root / folder
 
 
 def _text(path: Path) -> str:
@@ -126,8 +169,9 @@ def _text(path: Path) -> str:
 
 
 def process_age_s() -> float:
-    """Linux gives the time of its boot only to the second, so there the age is counted on the clock since boot."""
+    """The seconds since this process started."""
     started = float(psutil.Process().create_time())
     if sys.platform == "linux":
+        # Linux gives the time of its boot only to the second, so the age is counted on the clock since boot.
         return time.clock_gettime(time.CLOCK_BOOTTIME) - (started - float(psutil.boot_time()))
     return time.time() - started

@@ -15,14 +15,16 @@ class NvmlError(Exception):
 
 
 class GpuSensors:
-    """Each method may raise `NvmlError`."""
+    """The sensors of one GPU or MIG instance. Each method may raise `NvmlError`."""
 
     def __init__(self, uuid: str) -> None:
         _ask(pynvml.nvmlInit)
+        self._is_mig = False
         try:
-            self._handle, self._is_mig = _ask(pynvml.nvmlDeviceGetHandleByUUID, f"GPU-{uuid}"), False
+            self._handle = _ask(pynvml.nvmlDeviceGetHandleByUUID, f"GPU-{uuid}")
         except NvmlError:
-            self._handle, self._is_mig = _ask(pynvml.nvmlDeviceGetHandleByUUID, f"MIG-{uuid}"), True
+            self._handle = _ask(pynvml.nvmlDeviceGetHandleByUUID, f"MIG-{uuid}")
+            self._is_mig = True
 
     def _read(self, function: Callable[..., Any], *args: object) -> Any:
         try:
@@ -37,7 +39,7 @@ class GpuSensors:
         return float(self._read(pynvml.nvmlDeviceGetPowerUsage)) / 1000
 
     def energy_j(self) -> float:
-        """Since the driver was loaded."""
+        """The energy used since the driver was loaded."""
         return float(self._read(pynvml.nvmlDeviceGetTotalEnergyConsumption)) / 1000
 
     def clock_mhz(self) -> float:
@@ -51,13 +53,14 @@ class GpuSensors:
         return [reason for reason, mask in _THROTTLES.items() if bits & mask]
 
     def other_processes_bytes(self) -> int:
-        held = {one.pid: one.usedGpuMemory for one in self._read(pynvml.nvmlDeviceGetComputeRunningProcesses)}
+        processes = self._read(pynvml.nvmlDeviceGetComputeRunningProcesses)
+        held = {process.pid: process.usedGpuMemory for process in processes}
         if held.pop(os.getpid(), None) is None:
             raise NvmlError("NVML does not list this process's memory, as happens in a container")
-        return sum(filter(None, held.values()))
+        return sum(used for used in held.values() if used is not None)
 
     def close(self) -> None:
-        """NVML counts its users, so this leaves it open for the others."""
+        """Let go of NVML. It counts its users, so it stays open for the others."""
         _ask(pynvml.nvmlShutdown)
 
 

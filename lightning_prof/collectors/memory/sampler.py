@@ -11,8 +11,7 @@ from lightning_prof.analysis.trends import growth_over_epochs, steady_growth
 from lightning_prof.collectors.memory.peaks import HIDES_THE_PEAK, Readings, RunningPeak
 from lightning_prof.collectors.memory.workers import WorkerMemory
 from lightning_prof.hardware.device import CudaDevice, Device
-from lightning_prof.hardware.heap import free_heap_bytes
-from lightning_prof.hardware.host import HostCounters, host_capacity, reset_host_peak
+from lightning_prof.hardware.host import HostCounters, free_heap_bytes, host_capacity, reset_host_peak
 from lightning_prof.report.memory import Memory, MemorySample
 
 _CHANGE_WORTH_A_HEAP_READING_BYTES = 2e6
