@@ -120,7 +120,7 @@ def test_sharded_tensors_count_their_local_bytes():
     script = """
         import torch, torch.distributed as dist
         from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
-        from lightning_prof.collectors.memory.owners import ByteCount
+        from lightning_prof.collectors.memory.footprints import ByteCount
 
         def count(rank):
             dist.init_process_group("gloo", "file://" + __file__ + ".store", rank=rank, world_size=2)

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from lightning_prof._patches import Patches
+from lightning_prof.collectors.memory.footprints import Footprint, Walk
 from lightning_prof.collectors.memory.objects import namespace_of
-from lightning_prof.collectors.memory.owners import Owner, Walk
 from lightning_prof.report.lines import Place
 from lightning_prof.sampler.places import calling_place
 
@@ -31,9 +31,9 @@ class OpenFigures:
         self._patches: Patches | None = None
         self._opened_at: dict[Any, Place] = {}  # by the figure's number
 
-    def measure(self, walk: Walk) -> Owner:
+    def measure(self, walk: Walk) -> Footprint:
         canvases = [manager.canvas for manager in _managers().values()]
-        owner = Owner(bytes=sum(map(_pixel_bytes, canvases)), items=len(canvases))
+        owner = Footprint(bytes=sum(map(_pixel_bytes, canvases)), items=len(canvases))
         for canvas in (sample := canvases[-_FIGURES_READ:]):
             owner.include(walk.measure(canvas.figure), times=len(canvases) / len(sample))
         return owner

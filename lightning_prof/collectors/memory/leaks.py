@@ -5,9 +5,8 @@ from dataclasses import replace
 
 from lightning_prof._units import size
 from lightning_prof.analysis.thresholds import LEAST_LEAK_BYTES
-from lightning_prof.collectors.memory.inventory import Inventory
+from lightning_prof.collectors.memory.inventory import Inventory, Track, innermost, tracks_of
 from lightning_prof.collectors.memory.places import line_that_adds, line_that_builds
-from lightning_prof.collectors.memory.tracks import Track, innermost, tracks_of
 from lightning_prof.collectors.memory.workers import Added
 from lightning_prof.report.memory import Holder, Memory
 
@@ -106,7 +105,7 @@ def _emptied(rate: float, inventories: Sequence[Inventory]) -> str | None:
     """What grew at the pace of memory, and then let go, as a list of outputs does at the end of an epoch."""
     half = rate * (inventories[-2].step - inventories[0].step) / 2
     for track in tracks_of(inventories[:-1]):
-        now = inventories[-1].owners.get(track.root)
+        now = inventories[-1].footprints.get(track.root)
         if now is not None and track.last.bytes - now.bytes > half > 0:
             for found in innermost(track, lambda one: one.added(lambda owner: owner.bytes), half):
                 return found.label()

@@ -1,15 +1,24 @@
-"""Reads what an object refers to without running any of its code: no property, `__getattr__` or `__iter__`."""
+"""Reads the user's variables, and what each object refers to.
 
+It runs none of their code: no property, `__getattr__` or `__iter__`.
+"""
+
+import dis
 import functools
 import gc
+import inspect
+import os
 import re
 import sys
 from collections import OrderedDict, deque
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, MethodType, ModuleType
-from typing import Any
+from itertools import pairwise
+from pathlib import Path
+from traceback import walk_stack
+from types import CodeType, FrameType, FunctionType, GetSetDescriptorType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,7 +31,12 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks")
 _TORCH_STATE = frozenset(vars(nn.Module())) | {"_hparams_initial", "log", "log_dict"}
 _BUFFER_NAME = re.compile("buffer|replay|memory|cache", re.IGNORECASE)
 _CACHED_FUNCTION = functools._lru_cache_wrapper
-_CLASS_NAMESPACE, _MODULE_NAMESPACE = vars(type)["__dict__"], vars(ModuleType)["__dict__"]
+_CLASS_NAMESPACE = vars(type)["__dict__"]
+_MODULE_NAMESPACE = vars(ModuleType)["__dict__"]
+_WAYS_TO_LOCALS = frozenset(("locals", "f_locals", "getargvalues"))
+_OWN_REFERENCES = 3  # to a frame's dict of locals: the frame's, our variable, and the argument of `getrefcount`
+# To look inside each of a program's thousands of modules takes 10 ms, which a sweep would pay for every fit.
+_modules_of_libraries: set[str] = set()
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,26 +55,65 @@ class ClassFacts:
 
 
 def members_of(kind: type) -> Mapping[str, Any]:
-    """A metaclass has no say in it."""
+    """A class's own `__dict__`, read so that its metaclass cannot answer instead."""
     return _CLASS_NAMESPACE.__get__(kind)  # type: ignore[no-any-return]
+
+
+def namespace_of(module: object) -> dict[str, Any]:
+    """A module's globals; empty for any other object. `vars` would load a module that is imported lazily."""
+    if not issubclass(type(module), ModuleType):
+        return {}
+    return _MODULE_NAMESPACE.__get__(module)  # type: ignore[no-any-return]
+
+
+def _facts_of(kind: type) -> ClassFacts:
+    names = tuple(ancestor.__name__ for ancestor in kind.__mro__)
+    is_module = issubclass(kind, nn.Module)
+    return ClassFacts(
+        names=names,
+        files=_files_of_methods(kind),
+        base=_built_in_base(kind),
+        instance_bytes=kind.__basicsize__,
+        is_module=is_module,
+        is_metric="Metric" in names or "MetricCollection" in names,
+        is_cached_function=kind is _CACHED_FUNCTION,
+        is_named_as_buffer=not is_module and _BUFFER_NAME.search(names[0]) is not None,
+        is_opaque=_is_opaque(kind),
+    )
+
+
+def _files_of_methods(kind: type) -> frozenset[str]:
+    files = set()
+    for ancestor in kind.__mro__[:-1]:
+        for member in list(members_of(ancestor).values()):
+            if type(member) is FunctionType:
+                files.add(member.__code__.co_filename)
+    return frozenset(file for file in files if library_of(file) not in FOUNDATIONS)
+
+
+def _built_in_base(kind: type) -> type | None:
+    for base in _BASES:
+        if issubclass(kind, base):
+            return base
+    return None
 
 
 def _is_opaque(kind: type) -> bool:
     """Whether its instances lead to the whole program or to the profiler, or stand for another object."""
-    for one in kind.__mro__[:-1]:
-        members = members_of(one)
+    for ancestor in kind.__mro__[:-1]:
+        members = members_of(ancestor)
         package, *inner = str(members.get("__module__")).split(".")
         if package == PROFILER and inner[:1] not in (["dagger"], ["workloads"]):
             return True
-        if package == "logging" or (package in LIGHTNING and one.__name__ == "Trainer"):
+        if package == "logging" or (package in LIGHTNING and ancestor.__name__ == "Trainer"):
             return True
-        if "__class__" in members:
+        if "__class__" in members:  # a proxy
             return True
     return issubclass(kind, ModuleType) or torch.optim.Optimizer in kind.__mro__
 
 
 class ObjectReader:
-    """It remembers the classes that it has met, so it must not outlive one walk."""
+    """Reads objects' attributes. It remembers the classes that it has met, so it must not outlive one walk."""
 
     def __init__(self, home: tuple[str, ...]) -> None:
         self._home = home
@@ -71,33 +124,24 @@ class ObjectReader:
         return library_of(file) in (None, f"{PROFILER}.workloads") or file.startswith(self._home)
 
     def is_users_class(self, kind: type) -> bool:
-        name = members_of(kind).get("__module__")
-        if type(name) is not str or name == "__main__":
-            return type(name) is str
-        file = namespace_of(sys.modules.get(name)).get("__file__")
+        module = members_of(kind).get("__module__")
+        if type(module) is not str:
+            return False
+        if module == "__main__":
+            return True
+        file = namespace_of(sys.modules.get(module)).get("__file__")
         return type(file) is str and self.is_users(file)
 
     def facts(self, kind: type) -> ClassFacts:
         if id(kind) not in self._facts:
-            members = [member for one in kind.__mro__[:-1] for member in list(members_of(one).values())]
-            files = {member.__code__.co_filename for member in members if type(member) is FunctionType}
-            names = tuple(one.__name__ for one in kind.__mro__)
-            is_module = issubclass(kind, nn.Module)
-            self._facts[id(kind)] = ClassFacts(
-                names,
-                frozenset(file for file in files if library_of(file) not in FOUNDATIONS),
-                next((base for base in _BASES if issubclass(kind, base)), None),
-                kind.__basicsize__,
-                is_module,
-                is_metric="Metric" in names or "MetricCollection" in names,
-                is_cached_function=kind is _CACHED_FUNCTION,
-                is_named_as_buffer=not is_module and _BUFFER_NAME.search(names[0]) is not None,
-                is_opaque=_is_opaque(kind),
-            )
+            self._facts[id(kind)] = _facts_of(kind)
         return self._facts[id(kind)]
 
     def attributes(self, value: Any) -> dict[str, object]:
-        """A module's layers and buffers, a class's variables, and what a function closes over are all among these."""
+        """What `value` refers to, by name.
+
+        That includes a module's layers and buffers, a class's variables, and what a function closes over.
+        """
         kind = type(value)
         if kind is FunctionType:
             return _closure(value) if self.is_users(value.__code__.co_filename) else {}
@@ -112,41 +156,65 @@ class ObjectReader:
         for name, field in self._fields_of(kind).items():
             with suppress(AttributeError):  # a slot that was never set
                 content = field.__get__(value)
-                found.update(dict.items(content) if name == "__dict__" else {name: content})
+                if name == "__dict__":
+                    found.update(dict.items(content))
+                else:
+                    found[name] = content
         if facts.is_module:
-            tables = [found[name] for name in ("_buffers", "_modules") if issubclass(type(found.get(name)), dict)]
-            hooks = {name: one for name in _HOOKS if type(one := found.get(name)) is OrderedDict and one}
-            found = {name: one for name, one in found.items() if name not in _TORCH_STATE} | hooks
-            found.update(entry for table in tables for entry in list(dict.items(table)))
-        return {**found, "__class__": kind} if facts.files else found
+            found = _module_attributes(found)
+        if facts.files:  # the class may have variables of its own
+            found["__class__"] = kind
+        return found
 
     def _fields_of(self, kind: type) -> dict[str, Any]:
-        """The descriptors through which Python itself reads an instance's `__dict__` and slots."""
         if id(kind) not in self._fields:
-            self._fields[id(kind)] = {
-                name: member
-                for members in map(members_of, kind.__mro__)
-                for name, member in list(members.items())
-                if (name == "__dict__" and type(member) in (GetSetDescriptorType, MemberDescriptorType))
-                or ("__slots__" in members and type(member) is MemberDescriptorType)
-            }
+            self._fields[id(kind)] = _field_descriptors(kind)
         return self._fields[id(kind)]
 
     def _class_variables(self, kind: type) -> dict[str, object]:
-        return {
-            name: member.__func__ if type(member) in (staticmethod, classmethod) else member
-            for one in filter(self.is_users_class, kind.__mro__[::-1])
-            for name, member in list(members_of(one).items())
-            if type(member) is not FunctionType and (type(member) is _CACHED_FUNCTION or name[:2] != "__")
-        }
+        variables = {}
+        for ancestor in reversed(kind.__mro__):
+            if not self.is_users_class(ancestor):
+                continue
+            for name, member in list(members_of(ancestor).items()):
+                if type(member) is FunctionType:
+                    continue
+                if type(member) is not _CACHED_FUNCTION and name[:2] == "__":  # a cached `__getitem__` holds data
+                    continue
+                if type(member) in (staticmethod, classmethod):
+                    member = member.__func__
+                variables[name] = member
+        return variables
 
 
-def namespace_of(module: object) -> dict[str, Any]:
-    """A module's globals. `vars` would load one that is imported lazily."""
-    return _MODULE_NAMESPACE.__get__(module) if issubclass(type(module), ModuleType) else {}
+def _field_descriptors(kind: type) -> dict[str, Any]:
+    """The descriptors through which Python itself reads an instance's `__dict__` and slots."""
+    descriptors = {}
+    for ancestor in kind.__mro__:
+        members = members_of(ancestor)
+        has_slots = "__slots__" in members
+        for name, member in list(members.items()):
+            is_dict = name == "__dict__" and type(member) in (GetSetDescriptorType, MemberDescriptorType)
+            if is_dict or (has_slots and type(member) is MemberDescriptorType):
+                descriptors[name] = member
+    return descriptors
+
+
+def _module_attributes(fields: dict[Any, Any]) -> dict[Any, Any]:
+    """An `nn.Module`'s fields, with its hooks, buffers and layers in place of torch's bookkeeping."""
+    attributes = {name: value for name, value in fields.items() if name not in _TORCH_STATE}
+    for name in _HOOKS:
+        hooks = fields.get(name)
+        if type(hooks) is OrderedDict and hooks:
+            attributes[name] = hooks
+    for name in ("_buffers", "_modules"):
+        if issubclass(type(fields.get(name)), dict):
+            attributes.update(list(dict.items(fields[name])))
+    return attributes
 
 
 def _closure(function: FunctionType) -> dict[str, object]:
+    """A function's default arguments, and the variables that it closes over."""
     code = function.__code__
     arguments = code.co_varnames[: code.co_argcount]
     found = dict(zip(reversed(arguments), reversed(function.__defaults__ or ()), strict=False))
@@ -158,10 +226,124 @@ def _closure(function: FunctionType) -> dict[str, object]:
 
 def cached_results(function: Any, most_entries: int) -> tuple[list[object], int, int | None]:
     """The keys and results of an `lru_cache`'s first entries, how many entries it has, and how many it may have."""
-    info, referents = _CACHED_FUNCTION.cache_info(function), gc.get_referents(function)
+    info = _CACHED_FUNCTION.cache_info(function)
+    referents = gc.get_referents(function)
+    own_attributes = vars(function)
     if info.maxsize is None:  # then a dict holds them
-        table = next((one for one in referents if type(one) is dict and one is not vars(function)), {})
-        return list(table.values())[:most_entries], info.currsize, None
+        for referent in referents:
+            if type(referent) is dict and referent is not own_attributes:
+                return list(referent.values())[:most_entries], info.currsize, None
+        return [], info.currsize, None
     # Each entry gives its key, its result and, in some versions of Python, a class.
-    held = [one for one in referents[: 3 * most_entries] if not callable(one) and one is not vars(function)]
+    first = referents[: 3 * most_entries]
+    held = [referent for referent in first if not callable(referent) and referent is not own_attributes]
     return held[: 2 * min(info.currsize, most_entries)], info.currsize, info.maxsize
+
+
+class Scope(NamedTuple):
+    """The variables of one module, or of one running function."""
+
+    file: str
+    name: str  # of the module or the function
+    is_function: bool
+    variables: dict[str, Any]
+    namespace: object = None  # a module's own dict, of which `variables` is a copy
+
+    @property
+    def is_installed(self) -> bool:
+        return library_of(self.file) is not None
+
+
+def users_scopes(is_users: Callable[[str], bool], defining: Collection[str]) -> list[Scope]:
+    """The user's modules, then their functions that are running on this thread, from the outermost in.
+
+    Installed code that counts as the user's comes last. Such a package can be huge, so of its modules only those are
+    read that are running or are named in `defining`.
+    """
+    frames = [frame for frame, _ in walk_stack(sys._getframe()) if is_users(frame.f_code.co_filename)]
+    frames.reverse()
+    namespaces = {frame.f_code.co_filename: frame.f_globals for frame in frames}
+    namespaces |= _imported_namespaces(is_users, defining)
+    for namespace in list(namespaces.values()):
+        if "__file__" not in namespace:
+            namespaces |= dict.fromkeys(_cells_of(namespace), namespace)
+
+    scopes = []
+    for file, namespace in namespaces.items():
+        name = _module_name(file, namespace)
+        scopes.append(Scope(file, name, is_function=False, variables=_without_dunders(namespace), namespace=namespace))
+    for frame in frames:
+        code = frame.f_code
+        scopes.append(Scope(code.co_filename, code.co_name, is_function=True, variables=_locals(frame)))
+    return sorted(scopes, key=lambda scope: scope.is_installed)
+
+
+def _imported_namespaces(is_users: Callable[[str], bool], defining: Collection[str]) -> dict[str, dict[str, Any]]:
+    """The globals of the user's modules, by file."""
+    namespaces = {}
+    for name in list(sys.modules):
+        if name in _modules_of_libraries and name not in defining:
+            continue
+        namespace = namespace_of(sys.modules.get(name))
+        file = namespace.get("__file__")
+        # `torch.ops` and its like make up a file name, which has no folder.
+        if type(file) is not str or not (os.path.isabs(file) or name == "__main__"):
+            continue
+        if library_of(file) is not None and name != "__main__":
+            _modules_of_libraries.add(name)
+        if is_users(file) and (name in defining or library_of(file) is None):
+            namespaces[file] = namespace
+    return namespaces
+
+
+def _cells_of(namespace: dict[str, Any]) -> set[str]:
+    """The file names of a notebook's cells. They share their globals, and each has a name of its own."""
+    values = list(namespace.values())
+    members: list[Any] = []
+    for value in values:
+        if issubclass(type(value), type):
+            members += list(members_of(value).values())
+    files = set()
+    for value in values + members:
+        if type(value) is FunctionType and value.__globals__ is namespace:
+            files.add(value.__code__.co_filename)
+    return files
+
+
+def _module_name(file: str, namespace: dict[str, Any]) -> str:
+    name = str(namespace.get("__name__", "__main__"))
+    if name in ("__main__", "__mp_main__") and "__file__" in namespace:  # a script is known by its file
+        return Path(file).stem
+    return name
+
+
+def _without_dunders(namespace: dict[Any, Any]) -> dict[str, Any]:
+    return {name: value for name, value in dict.copy(namespace).items() if type(name) is str and name[:2] != "__"}
+
+
+def _locals(frame: FrameType) -> dict[str, Any]:
+    """A copy of a running function's locals; empty where reading them would disturb it."""
+    code = frame.f_code
+    if not code.co_flags & inspect.CO_OPTIMIZED:  # a module's or a class's body
+        return {}
+    if sys.version_info >= (3, 13):
+        return dict(frame.f_locals)
+    # Older Pythons copy the locals into a dict that stays on the frame, where it would keep each tensor alive. So it
+    # is emptied again. A debugger or a call of `locals()` uses that same dict, and then it must not be touched at all.
+    if frame.f_trace is not None or _takes_its_locals(code):
+        return {}
+    snapshot = frame.f_locals
+    if sys.getrefcount(snapshot) > _OWN_REFERENCES:  # a helper has fetched it for the function, which still has it
+        return dict(snapshot)
+    names = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
+    return {name: snapshot.pop(name) for name in list(snapshot) if name in names}
+
+
+def _takes_its_locals(code: CodeType) -> bool:
+    """Whether the function asks for its own dict of locals, as with `locals()` or a bare `vars()`."""
+    if not _WAYS_TO_LOCALS.isdisjoint(code.co_names):
+        return True
+    if "vars" not in code.co_names:
+        return False
+    pairs = pairwise(dis.get_instructions(code))
+    return any(first.argval == "vars" and "CALL" in second.opname for first, second in pairs)

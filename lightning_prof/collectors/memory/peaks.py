@@ -18,7 +18,9 @@ class RunningPeak:
     def start_anew(self, current: int, mark: int | None) -> None:
         self.value = current
         self._mark = mark
-        self._inherited = mark if mark is not None and mark > HIDES_THE_PEAK * current else None
+        self._inherited: int | None = None  # a mark from before the run, for as long as it hides the run's own
+        if mark is not None and mark > HIDES_THE_PEAK * current:
+            self._inherited = mark
 
     @property
     def is_exact(self) -> bool:
@@ -27,11 +29,14 @@ class RunningPeak:
 
     def update(self, current: int, mark: int | None) -> None:
         if mark is not None and self._mark is not None:
-            self.was_reset |= mark < 0.99 * self._mark  # Linux's mark is approximate, and can slip back a little
+            if mark < 0.99 * self._mark:  # Linux's mark is approximate, and can slip back a little
+                self.was_reset = True
             if self._inherited is not None and not 0.99 * self._inherited <= mark <= 1.01 * self._inherited:
                 self._inherited = None
         self._mark = mark
-        self.value = max(self.value, current, (mark or 0) if self._inherited is None else 0)
+        self.value = max(self.value, current)
+        if mark is not None and self._inherited is None:
+            self.value = max(self.value, mark)
 
     def expect_reset(self) -> None:
         """Call after a reset of our own."""
@@ -54,4 +59,5 @@ class Readings(Generic[Point]):
         points.append(point)
         if len(points) > _MAX_POINTS:
             self._spacing = max(2 * self._spacing, 2 * point[0] // _MAX_POINTS)
-            self.points = list({one[0] // self._spacing: one for one in points}.values())
+            last_of_each_interval = {kept[0] // self._spacing: kept for kept in points}
+            self.points = list(last_of_each_interval.values())

@@ -26,36 +26,47 @@ class Variable(NamedTuple):
 
 
 class _Context(NamedTuple):
+    """What a node of the syntax tree is inside."""
+
     file: str
     functions: tuple[_Function, ...] = ()  # outermost first
     class_name: str | None = None
 
+    @property
+    def function_name(self) -> str:
+        return self.functions[-1].name if self.functions else "<module>"
+
 
 def line_that_adds(variables: Sequence[Variable], files: Iterable[str], grows_when_called: bool) -> Place | None:
-    """A metric or a cached function grows when it is called."""
+    """The one line that adds to any of `variables`. A metric or a cached function grows when it is called."""
     return _only_line(variables, files, partial(_added_to, grows_when_called))
 
 
 def line_that_builds(variables: Sequence[Variable], files: Iterable[str]) -> Place | None:
+    """The one line that assigns to any of `variables`."""
     return _only_line(variables, files, _assigned)
 
 
 def _only_line(
     variables: Sequence[Variable], files: Iterable[str], targets: Callable[[ast.AST, _Context], list[ast.expr]]
 ) -> Place | None:
-    """None if there are several, since the source does not say which of them runs."""
-    sources = {file: "".join(linecache.getlines(file)) for file in files}
-    sources = {file: text for file, text in sources.items() if any(one.name in text for one in variables)}
+    """The line with a target among `variables`; None if there are several, as the source does not say which runs."""
+    sources = {}
+    for file in files:
+        text = "".join(linecache.getlines(file))
+        if any(variable.name in text for variable in variables):
+            sources[file] = text
     if len(sources) > _MOST_FILES_PARSED:
         return None
-    lines = {
-        (file, target.lineno, context.functions[-1].name if context.functions else "<module>")
-        for file, text in sources.items()
-        for node, context in _nodes(text, file)
-        for target in targets(node, context)
-        if any(_is_named(target, variable, context) for variable in variables)
-    }
-    return place_at(*lines.pop()) if len(lines) == 1 else None
+    lines = set()
+    for file, text in sources.items():
+        for node, context in _nodes(text, file):
+            for target in targets(node, context):
+                if any(_is_named(target, variable, context) for variable in variables):
+                    lines.add((file, target.lineno, context.function_name))
+    if len(lines) != 1:
+        return None
+    return place_at(*lines.pop())
 
 
 def _nodes(text: str, file: str) -> Iterator[tuple[ast.AST, _Context]]:
@@ -77,12 +88,14 @@ def _nodes(text: str, file: str) -> Iterator[tuple[ast.AST, _Context]]:
 def _assigned(node: ast.AST, context: _Context) -> list[ast.expr]:
     if isinstance(node, ast.Assign):
         return node.targets
-    return [node.target] if isinstance(node, ast.AnnAssign) and node.value is not None else []
+    if isinstance(node, ast.AnnAssign) and node.value is not None:
+        return [node.target]
+    return []
 
 
 def _added_to(grows_when_called: bool, node: ast.AST, context: _Context) -> list[ast.expr]:
     """What the node may make larger during training."""
-    if context.functions and context.functions[-1].name == "__init__":
+    if context.function_name == "__init__":
         return []
     if isinstance(node, ast.Call):
         if isinstance(node.func, ast.Attribute) and node.func.attr in _ADDING:
@@ -100,8 +113,9 @@ def _added_to(grows_when_called: bool, node: ast.AST, context: _Context) -> list
 
 
 def _is_read_in(target: ast.expr, value: ast.expr) -> bool:
+    """Whether the new value is made from the old, as in `total = total + loss`."""
     text = ast.unparse(target)
-    return any(type(one) is type(target) and ast.unparse(one) == text for one in ast.walk(value))
+    return any(type(node) is type(target) and ast.unparse(node) == text for node in ast.walk(value))
 
 
 def _container(node: ast.expr) -> ast.expr:
@@ -113,23 +127,36 @@ def _container(node: ast.expr) -> ast.expr:
 
 
 def _is_named(node: ast.expr, variable: Variable, context: _Context) -> bool:
+    """Whether the expression may stand for `variable`."""
     match node:
         case ast.Attribute(ast.Name("self" | "cls"), name):
             return name == variable.name and context.class_name in variable.classes
         case ast.Attribute(base, name) if name == variable.name:
-            module = variable.module and variable.module.rpartition(".")[2]
-            return bool(variable.classes) or ast.unparse(base).rpartition(".")[2] == module
+            if variable.classes:  # the source does not tell the class of `base`
+                return True
+            if variable.module is None:
+                return False
+            return ast.unparse(base).rpartition(".")[2] == variable.module.rpartition(".")[2]
         case ast.Name(name) if name == variable.name:
-            binder = next((function.name for function in reversed(context.functions) if _binds(function, name)), None)
+            binder = _binder_of(name, context)
             if variable.classes:  # what a function closes over is read as its attribute
                 return "function" in variable.classes and binder is not None
             return (context.file, binder) == (variable.file, variable.function)
     return False
 
 
+def _binder_of(name: str, context: _Context) -> str | None:
+    """The innermost function of which `name` is a local; None for a global."""
+    for function in reversed(context.functions):
+        if _binds(function, name):
+            return function.name
+    return None
+
+
 def _binds(function: _Function, name: str) -> bool:
     """Whether `name` is a local of this function, and not of one around it or of the module."""
-    pending, is_bound = list(ast.iter_child_nodes(function)), False
+    is_bound = False
+    pending = list(ast.iter_child_nodes(function))
     for node in pending:
         match node:
             case ast.Global(names) | ast.Nonlocal(names) if name in names:

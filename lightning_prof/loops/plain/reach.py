@@ -12,8 +12,7 @@ from typing import Any
 
 from lightning_prof._inert import items_of
 from lightning_prof._origins import FOUNDATIONS, library_of
-from lightning_prof.collectors.memory.objects import ObjectReader
-from lightning_prof.collectors.memory.scopes import users_scopes
+from lightning_prof.collectors.memory.objects import ObjectReader, users_scopes
 
 _MOST_STEPS = 3  # from a variable, as in `trainer.state.models["actor"]`
 _MOST_ITEMS = 32  # of a list or a dict
