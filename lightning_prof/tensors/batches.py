@@ -4,7 +4,6 @@ import dataclasses
 from collections import UserDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from itertools import islice
 from operator import length_hint
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from lightning_prof._inert import attribute_of, attributes_of
+from lightning_prof._inert import attribute_of, attributes_of, items_of
 
 _MAX_DEPTH = 6
 _MAX_PARTS = 32
@@ -26,18 +25,20 @@ def _entries(batch: Any) -> dict[Any, Any] | None:
         return batch  # type: ignore[no-any-return]
     if issubclass(kind, UserDict):
         return _entries(attributes_of(batch).get("data"))
-    return attributes_of(batch) if issubclass(kind, Mapping) else None
+    if issubclass(kind, Mapping):
+        return attributes_of(batch)
+    return None
 
 
 def _parts(batch: Any) -> Iterable[Any]:
-    kind = type(batch)
-    if issubclass(kind, list):
-        return list.__getitem__(batch, slice(_MAX_PARTS))
-    if issubclass(kind, tuple):
-        return tuple.__getitem__(batch, slice(_MAX_PARTS))
+    """The first items of a list, a tuple or a mapping, or the fields of a dataclass."""
+    items = items_of(batch, _MAX_PARTS)
+    if items is not None:
+        return items
     entries = _entries(batch)
     if entries is not None:
-        return list(islice(dict.values(entries), _MAX_PARTS))
+        return items_of(entries, _MAX_PARTS) or ()
+    kind = type(batch)
     if dataclasses.is_dataclass(kind):
         return [attribute_of(batch, field.name) for field in dataclasses.fields(kind)]
     return ()
@@ -50,33 +51,46 @@ def _shape_of(batch: Any) -> Any:
 def count_samples(batch: Any, depth: int = 0) -> int:
     """The first dimension of the first array in `batch`, or the length of a list of samples; 0 if there is neither."""
     # A DataLoader's usual batch, a list that starts with the inputs, needs no search.
-    shape = _shape_of(batch[0] if type(batch) is list and batch and not depth else batch)
+    is_usual = not depth and type(batch) is list and len(batch) > 0
+    shape = _shape_of(batch[0] if is_usual else batch)
     if isinstance(shape, tuple) and shape:
         return int(shape[0])
     if issubclass(type(batch), PackedSequence):
         return int(batch.batch_sizes[0])  # always on the CPU
-    if isinstance(graphs := attribute_of(batch, "num_graphs"), int):
+    graphs = attribute_of(batch, "num_graphs")
+    if isinstance(graphs, int):
         return graphs
     if depth and _is_list_of_samples(batch):
         return len(batch)
     if depth < _MAX_DEPTH:
         for part in _parts(batch):
-            if count := count_samples(part, depth + 1):
+            count = count_samples(part, depth + 1)
+            if count:
                 return count
-    return len(batch) if isinstance(batch, list | tuple) and batch and isinstance(batch[0], str | bytes) else 0
+    if isinstance(batch, list | tuple) and batch and isinstance(batch[0], str | bytes):
+        return len(batch)
+    return 0
 
 
 def _first_list_length(batch: Any) -> int:
-    """As a detector's `tuple(zip(*samples))` has them."""
-    return next((len(part) for part in _parts(batch) if isinstance(part, list | tuple)), 0)
+    """The samples of a batch that holds a list for each field, as a detector's `tuple(zip(*samples))` does."""
+    for part in _parts(batch):
+        if isinstance(part, list | tuple):
+            return len(part)
+    return 0
 
 
 def _second_dimension(batch: Any, depth: int = 0) -> int:
-    """As `pad_sequence` has them, with time first."""
-    if isinstance(shape := _shape_of(batch), tuple):
+    """The samples of a batch that has time first, as `pad_sequence` makes it."""
+    shape = _shape_of(batch)
+    if isinstance(shape, tuple):
         return int(shape[1]) if len(shape) > 1 else 0
-    parts = _parts(batch) if depth < _MAX_DEPTH else ()
-    return next(filter(None, (_second_dimension(part, depth + 1) for part in parts)), 0)
+    if depth < _MAX_DEPTH:
+        for part in _parts(batch):
+            count = _second_dimension(part, depth + 1)
+            if count:
+                return count
+    return 0
 
 
 def _own_length(batch: Any) -> int:
@@ -94,11 +108,14 @@ class SampleAxis(NamedTuple):
 
         Repeats stand together, so sequences that were sorted by length for packing stay sorted.
         """
-        # Labels beside a time-first input still have their samples first.
-        along = next((one for one in (self.dimension, 0) if tensor.shape[one : one + 1] == (size,)), None)
-        if new_size == size or along is None:
+        if new_size == size:
             return tensor
-        return tensor.index_select(along, (torch.arange(new_size, device=tensor.device) % size).sort().values)
+        # Labels beside a time-first input still have their samples first.
+        for dimension in (self.dimension, 0):
+            if tensor.shape[dimension : dimension + 1] == (size,):
+                picks = torch.arange(new_size, device=tensor.device) % size
+                return tensor.index_select(dimension, picks.sort().values)
+        return tensor
 
 
 _AXES = (SampleAxis(), SampleAxis(_first_list_length), SampleAxis(_second_dimension, 1), SampleAxis(_own_length))
@@ -106,15 +123,22 @@ _AXES = (SampleAxis(), SampleAxis(_first_list_length), SampleAxis(_second_dimens
 
 def find_sample_axis(batch: Any, loader_size: int | None) -> SampleAxis:
     """The axis along which `batch` has the loader's batch size; the usual one if there is none."""
-    return next((axis for axis in _AXES if axis.count_samples(batch) == loader_size), _AXES[0])
+    for axis in _AXES:
+        if axis.count_samples(batch) == loader_size:
+            return axis
+    return _AXES[0]
 
 
 def stated_batch_size(loaders: Sequence[Any]) -> int | None:
-    """That of a single loader, or of its batch sampler."""
+    """The `batch_size` of a single loader, or of its batch sampler."""
     if len(loaders) != 1:
         return None
-    sizes = (getattr(owner, "batch_size", None) for owner in (loaders[0], getattr(loaders[0], "batch_sampler", None)))
-    return next((size for size in sizes if isinstance(size, int)), None)
+    loader = loaders[0]
+    for source in (loader, getattr(loader, "batch_sampler", None)):
+        size = getattr(source, "batch_size", None)
+        if isinstance(size, int):
+            return size
+    return None
 
 
 def full_batch_size(loaders: Sequence[Any]) -> int | None:
@@ -132,12 +156,14 @@ def full_batch_size(loaders: Sequence[Any]) -> int | None:
 
 
 def _is_list_of_samples(part: Any) -> bool:
-    """Strings, or tensors too ragged to stack, such as a detector's images."""
+    """Whether it holds strings, or tensors too ragged to stack, such as a detector's images."""
     if not isinstance(part, list | tuple) or not part:
         return False
     if isinstance(part[0], str | bytes):
         return all(isinstance(item, str | bytes) for item in part)
-    return all(isinstance(item, Tensor) and item.ndim for item in part) and len({len(item) for item in part}) > 1
+    if not all(isinstance(item, Tensor) and item.ndim for item in part):
+        return False
+    return len({len(item) for item in part}) > 1
 
 
 def count_tokens(batch: Any, depth: int = 0) -> int:
@@ -145,7 +171,11 @@ def count_tokens(batch: Any, depth: int = 0) -> int:
     if issubclass(type(batch), Tensor):
         return 0
     entries = _entries(batch)
-    found = (attribute_of(batch, key) if entries is None else dict.get(entries, key) for key in _TOKEN_KEYS)
-    if count := sum(ids.numel() for ids in found if isinstance(ids, Tensor)):
+    count = 0
+    for key in _TOKEN_KEYS:
+        ids = attribute_of(batch, key) if entries is None else dict.get(entries, key)
+        if isinstance(ids, Tensor):
+            count += ids.numel()
+    if count or depth >= 2:
         return count
-    return sum(count_tokens(part, depth + 1) for part in _parts(batch)) if depth < 2 else 0
+    return sum(count_tokens(part, depth + 1) for part in _parts(batch))

@@ -19,7 +19,7 @@ _BOOKKEEPING = ("aten", "prim", "prims", "profiler", "c10d", "_c10d_functional",
 
 
 def _attention(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> int:
-    """Masked positions count, as they do in torch's formula, which in some versions refuses grouped heads."""
+    """Attention's FLOPs. Masked positions count, as in torch's formula, which may refuse grouped heads."""
     return 2 * prod(query.shape[:-1]) * key.shape[-2] * (query.shape[-1] + value.shape[-1])
 
 
@@ -29,10 +29,11 @@ def _attention_backward(_gradient: Tensor, query: Tensor, key: Tensor, value: Te
 
 
 def _convolution_backward(gradient: Tensor, inputs: Tensor, weight: Tensor, *rest: Any) -> int:
-    """torch's formula for the weight's gradient ignores groups, so a depthwise layer would read far too high."""
-    transposed, wanted = rest[4], rest[7]
+    # torch's formula for the weight's gradient ignores groups, so a depthwise layer would read far too high.
+    transposed = rest[4]
+    gradients_wanted: int = sum(rest[7][:2])  # of the input's and the weight's
     positions = inputs if transposed else gradient
-    return 2 * positions.shape[0] * prod(positions.shape[2:]) * weight.numel() * sum(wanted[:2])
+    return 2 * positions.shape[0] * prod(positions.shape[2:]) * weight.numel() * gradients_wanted
 
 
 def _recurrent(inputs: Tensor, weights: Sequence[Tensor]) -> int:
@@ -75,7 +76,7 @@ def _name(operator: Any) -> str:
 
 @cache
 def _is_heavy(operator: Any) -> bool:
-    """Nothing is known of an extension's operators, so each may be heavy."""
+    """Whether the operator may do many FLOPs. Nothing is known of an extension's operators, so each of them may."""
     return operator.namespace not in _BOOKKEEPING or bool(_HEAVY.search(_name(operator)))
 
 
@@ -88,7 +89,8 @@ class FlopTally:
 
     def count(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> int:
         """Add one call's FLOPs, and return them."""
-        name, packet = _name(operator), getattr(operator, "overloadpacket", operator)
+        name = _name(operator)
+        packet = getattr(operator, "overloadpacket", operator)
         flops = 0
         if name in _FORMULAS:
             flops = _FORMULAS[name](*args)

@@ -41,23 +41,27 @@ class SharedMemory(TorchDispatchMode):
         TorchDispatchMode.__init__(self)
         self._storages: set[int] = set()
         self._array_addresses: list[range] = []
-        self._copied_bytes = self._object_bytes = 0
+        self._copied_bytes = 0
+        self._object_bytes = 0
 
     def share(self, tensor: Tensor) -> Tensor:
         self._storages.add(tensor.untyped_storage()._cdata)
         if type(tensor) is nn.Parameter:
             return nn.Parameter(tensor.data, tensor.requires_grad)
-        return tensor if isinstance(tensor, nn.Parameter) else tensor.data  # a subclass cannot be rebuilt
+        if isinstance(tensor, nn.Parameter):  # a subclass cannot be rebuilt
+            return tensor
+        return tensor.data
 
     def share_if_large(self, tensor: Tensor) -> Tensor:
-        return (
-            self.share(tensor)
-            if tensor.layout == torch.strided and self._is_too_much(tensor.nbytes)
-            else detached_copy(tensor)
-        )
+        if tensor.layout == torch.strided and self._is_too_much(tensor.nbytes):
+            return self.share(tensor)
+        return detached_copy(tensor)
 
     def _is_too_much(self, byte_count: int) -> bool:
-        """Many small items are as large as one big one, as in a replay buffer that is a list of transitions."""
+        """Whether that is too much to copy. If not, it is counted as copied.
+
+        Many small items are as large as one big one, as in a replay buffer that is a list of transitions.
+        """
         if byte_count > COPIED_UP_TO_BYTES or self._copied_bytes + byte_count > _COPIED_IN_ALL_BYTES:
             return True
         self._copied_bytes += byte_count
@@ -65,7 +69,9 @@ class SharedMemory(TorchDispatchMode):
 
     def shared_arrays(self, value: object, memo: dict[int, Any]) -> list[tuple[object, object]]:
         """The large arrays inside `value`, each with its view. It refuses a value whose other objects are too many."""
-        views, pending, seen = [], [value], set()
+        views: list[tuple[object, object]] = []
+        pending = [value]
+        seen = set()
         while pending:
             item = pending.pop()
             if id(item) in seen or id(item) in memo or isinstance(item, type | ModuleType | FunctionType | str | bytes):
@@ -81,32 +87,42 @@ class SharedMemory(TorchDispatchMode):
             if self._object_bytes > _COPIED_IN_ALL_BYTES:
                 held = f"a {type(value).__name__} of over {size(_COPIED_IN_ALL_BYTES)}"
                 raise UnsafePassError(f"the step uses {held}, which an extra pass would have to copy")
-        return list(views)
+        return views
 
     def is_shared(self, tensor: Tensor) -> bool:
         if tensor.layout != torch.strided:
             return False
         storage = tensor.untyped_storage()
-        return storage._cdata in self._storages or any(storage.data_ptr() in one for one in self._array_addresses)
+        if storage._cdata in self._storages:
+            return True
+        return any(storage.data_ptr() in addresses for addresses in self._array_addresses)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.namespace in _COLLECTIVES:  # a pass that failed on one rank would leave the others waiting here
             raise UnsafePassError("the step communicates with other ranks, which an extra pass cannot do safely")
-        kwargs, kind = kwargs or {}, traits(func)
-        for tensor in () if kind.reshapes_in_place else kind.written(args, kwargs):
-            if self.is_shared(tensor):
-                return tensor if func._schema.returns else None
+        kwargs = kwargs or {}
+        operator = traits(func)
+        if not operator.reshapes_in_place:  # that writes to no memory
+            for tensor in operator.written(args, kwargs):
+                if self.is_shared(tensor):
+                    return tensor if func._schema.returns else None
         return func(*args, **kwargs)
 
 
 def _addresses(array: Any) -> range:
-    reaches = [stride * (length - 1) for stride, length in zip(array.strides, array.shape, strict=True)]
-    start = array.ctypes.data
-    return range(start + sum(min(one, 0) for one in reaches), start + sum(max(one, 0) for one in reaches) + 1)
+    """The addresses that an array's elements lie between. A negative stride reaches below the first."""
+    lowest = highest = array.ctypes.data
+    for stride, length in zip(array.strides, array.shape, strict=True):
+        reach = stride * (length - 1)
+        if reach < 0:
+            lowest += reach
+        else:
+            highest += reach
+    return range(lowest, highest + 1)
 
 
 class UnwritableArrays(TorchFunctionMode):
-    """A write through `tensor.numpy()` never reaches torch, so the array of a shared tensor must drop it."""
+    """Has the array of a shared tensor drop writes, since one through `tensor.numpy()` never reaches torch."""
 
     def __init__(self, memory: SharedMemory) -> None:
         super().__init__()
@@ -114,5 +130,6 @@ class UnwritableArrays(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        is_array = func in (Tensor.numpy, Tensor.__array__)
-        return _unwritable(result) if is_array and self._memory.is_shared(args[0]) else result
+        if func in (Tensor.numpy, Tensor.__array__) and self._memory.is_shared(args[0]):
+            return _unwritable(result)
+        return result

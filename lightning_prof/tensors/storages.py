@@ -37,7 +37,14 @@ def storages_of(tensor: torch.Tensor) -> list[torch.UntypedStorage]:
         parts = [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
     else:
         parts = []  # the other layouts do not show their storage
-    return [storage for part in parts for storage in storages_of(part)]
+    return _storages_of_all(parts)
+
+
+def _storages_of_all(tensors: Iterable[torch.Tensor]) -> list[torch.UntypedStorage]:
+    storages = []
+    for tensor in tensors:
+        storages += storages_of(tensor)
+    return storages
 
 
 class StorageTally:
@@ -56,13 +63,17 @@ class StorageTally:
         key = id(storage)  # torch keeps one Python object for the life of a storage
         if key not in self._watches:
             self._watches[key] = weakref.ref(storage, partial(self._freed, key))
-        if self._sizes.get(key) != (size := storage.nbytes()):
+        size = storage.nbytes()
+        if self._sizes.get(key) != size:
             self._resized(key, size)
 
     def follow_results(self, operator: Any, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
         """Follow what an operator made. What it shares with an input is not new, though it may have grown."""
-        fresh = operator is torch.ops.aten.lift_fresh.default  # how `torch.tensor(data)` announces its result
-        given = () if fresh else {id(storage) for tensor in inputs for storage in storages_of(tensor)}
+        given = set()
+        if operator is not torch.ops.aten.lift_fresh.default:  # how `torch.tensor(data)` announces its result
+            for tensor in inputs:
+                for storage in storages_of(tensor):
+                    given.add(id(storage))
         for tensor in outputs:
             for storage in storages_of(tensor):
                 if id(storage) not in given or id(storage) in self._watches:
@@ -93,7 +104,8 @@ class LiveBytes(TorchDispatchMode, StorageTally):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        if outputs := tensors_in([result]):
+        outputs = tensors_in([result])
+        if outputs:
             self.follow_results(func, tensors_in([*args, *kwargs.values()]), outputs)
         return result
 
@@ -101,11 +113,14 @@ class LiveBytes(TorchDispatchMode, StorageTally):
 def _local_storages(tensor: Tensor) -> list[torch.UntypedStorage]:
     if is_lazy(tensor):
         return []
-    parts = [shard.tensor for shard in tensor.local_shards()] if is_a(tensor, "ShardedTensor") else [tensor]  # type: ignore[attr-defined]
-    return [storage for part in parts for storage in storages_of(part)]
+    if is_a(tensor, "ShardedTensor"):
+        return _storages_of_all(shard.tensor for shard in tensor.local_shards())  # type: ignore[attr-defined]
+    return storages_of(tensor)
 
 
 class ByteCount:
+    """Adds up tensors' bytes on one type of device, or on all, and counts no storage twice."""
+
     def __init__(self, device_type: str | None = None) -> None:
         self._device_type = device_type
         self._seen: set[int] = set()
@@ -114,9 +129,15 @@ class ByteCount:
         """The local bytes of `tensors` on the device, less the storages that this count has met before."""
         total = 0
         for tensor in tensors:
-            if tensor is not None and tensor.device.type == (self._device_type or tensor.device.type) != "meta":
-                for storage in _local_storages(tensor):
-                    if storage._cdata not in self._seen:
-                        self._seen.add(storage._cdata)
-                        total += storage.nbytes()
+            if tensor is None:
+                continue
+            device_type = tensor.device.type
+            if device_type == "meta":
+                continue
+            if self._device_type and device_type != self._device_type:
+                continue
+            for storage in _local_storages(tensor):
+                if storage._cdata not in self._seen:
+                    self._seen.add(storage._cdata)
+                    total += storage.nbytes()
         return total
