@@ -35,16 +35,25 @@ _CONVERSIONS = ("tensor", "as_tensor", "from_numpy", "Tensor", "FloatTensor", "L
 def kind_of_file(file: str) -> Kind | None:
     """The kind of all that happens below a frame of this file, if the file decides that."""
     path = file.replace("\\", "/")
-    return next((kind for kind, pattern in _KIND_OF_FILE.items() if re.search(pattern, path)), None)
+    for kind, pattern in _KIND_OF_FILE.items():
+        if re.search(pattern, path):
+            return kind
+    return None
 
 
 def is_garbage_collection(innermost: Function, native_call: str | None) -> bool:
-    """An automatic collection ends in the profiler's callback, where the sampler gets its turn."""
-    return native_call == "gc.collect" or (innermost.library == PROFILER and innermost.name == "_on_collection")
+    """Whether the garbage collector is at work."""
+    if native_call == "gc.collect":
+        return True
+    # An automatic collection ends in the profiler's callback, where the sampler gets its turn.
+    return innermost.library == PROFILER and innermost.name == "_on_collection"
 
 
 def contact_of_call(below: Sequence[Function], native_call: str | None) -> Contact | None:
-    """The arguments are those of `kind_of_call`. Whether the call does wait is seen from the thread's state."""
+    """What a line's call may do to a GPU. Whether it does wait is seen from the thread's state.
+
+    The arguments are those of `kind_of_call`.
+    """
     names = [function.name for function in below if function.library == "torch"]
     if native_call is not None and native_call not in (".float", ".int", ".bool"):  # these only change a type
         names.append(native_call.rpartition(".")[2])
@@ -53,11 +62,16 @@ def contact_of_call(below: Sequence[Function], native_call: str | None) -> Conta
     if any(name in _COPIES for name in names):
         return "copy"
     # Lightning reads logged values, and a call in one of its frames has no name.
-    return "unknown" if native_call is None and (not below or below[-1].library in LIGHTNING) else None
+    if native_call is None and (not below or below[-1].library in LIGHTNING):
+        return "unknown"
+    return None
 
 
 def kind_of_call(below: Sequence[Function], native_call: str | None, module: str) -> Kind:
-    """`below` holds the frames under the line, outermost first. The other two are the innermost frame's."""
+    """The kind of work that a line's call does.
+
+    `below` holds the frames under the line, outermost first. The other two arguments are the innermost frame's.
+    """
     if not below:
         return _kind_of_native_call(native_call)
     paths = [function.file.replace("\\", "/") for function in below]
@@ -69,23 +83,33 @@ def kind_of_call(below: Sequence[Function], native_call: str | None, module: str
         return "layer"
     innermost = below[-1]
     if innermost.library == "torch":
-        # A Python loop over a tensor begins by making an object of each row.
-        is_bookkeeping = paths[-1].endswith("nn/modules/module.py") or innermost.name == "__iter__"
-        return "python" if is_bookkeeping else "layer" if _PRODUCTS.fullmatch(innermost.name) else "tensor"
+        if paths[-1].endswith("nn/modules/module.py"):  # a module's bookkeeping
+            return "python"
+        if innermost.name == "__iter__":  # a Python loop over a tensor begins by making an object of each row
+            return "python"
+        return "layer" if _PRODUCTS.fullmatch(innermost.name) else "tensor"
     # An operator in a library such as SciPy is NumPy's, and in one such as kornia it is torch's.
     uses_torch = innermost.library == "einops" or "torch" in getattr(sys.modules.get(module), "__dict__", ())
-    return _kind_of_native_call(native_call) if uses_torch and innermost.library not in FOUNDATIONS else "python"
+    if uses_torch and innermost.library not in FOUNDATIONS:
+        return _kind_of_native_call(native_call)
+    return "python"
 
 
 def _kind_of_native_call(call: str | None) -> Kind:
     if call is None:
         return "python"
-    home, _, name = call.rpartition(".")
-    if name in _CONVERSIONS or (home and home.partition(".")[0] != "torch"):
+    module, _, name = call.rpartition(".")
+    if name in _CONVERSIONS:
+        return "python"
+    if module and module.partition(".")[0] != "torch":
         return "python"
     if _PRODUCTS.fullmatch(call):
         return "layer"
-    if home or not name.isidentifier():  # an operator or an unknown function is given the benefit of the doubt
+    if module:  # one of torch's
         return "tensor"
-    is_method = call.startswith(".") and hasattr(getattr(sys.modules.get("torch"), "Tensor", None), name)
-    return "tensor" if is_method else "python"
+    if not name.isidentifier():  # an operator or an unknown function is given the benefit of the doubt
+        return "tensor"
+    tensor_class = getattr(sys.modules.get("torch"), "Tensor", None)
+    if call.startswith(".") and hasattr(tensor_class, name):
+        return "tensor"
+    return "python"

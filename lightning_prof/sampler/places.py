@@ -16,12 +16,19 @@ def place_at(file: str, line: int, function: str) -> Place:
 
 
 def _cell_name(file: str) -> str | None:
-    """IPython names a cell after a temporary file. Its tracebacks say `Cell In[3]`, which a reader can find."""
-    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-    words = getattr(getattr(shell, "compile", None), "format_code_name", lambda _: None)(file)
+    """A notebook cell's name as in tracebacks, such as `Cell In[3]`. IPython names its code after a temporary file."""
+    get_ipython = getattr(sys.modules.get("IPython"), "get_ipython", None)
+    if get_ipython is None:
+        return None
+    compiler = getattr(get_ipython(), "compile", None)
+    format_code_name = getattr(compiler, "format_code_name", None)
+    if format_code_name is None:
+        return None
+    words = format_code_name(file)
     if words is None or file not in linecache.cache:
         return None
-    linecache.cache[name := " ".join(words)] = linecache.cache[file]
+    name = " ".join(words)
+    linecache.cache[name] = linecache.cache[file]
     return name
 
 
@@ -30,8 +37,11 @@ def calling_place(home: tuple[str, ...], outside: str | None = None) -> Place | 
     stack = [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in walk_stack(sys._getframe())]
     stack = [entry for entry in stack if outside not in entry[0].replace("\\", "/").split("/")]
     index = users_frame([file for file, _, _ in stack], home)
-    return None if index is None else place_at(*stack[index])
+    if index is None:
+        return None
+    return place_at(*stack[index])
 
 
 def source_of(place: Place) -> str | None:
+    """The line's text, with any secret masked."""
     return masked_source(linecache.getline(place.file, place.line).strip(), limit=_LONGEST_SOURCE) or None

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
-from itertools import compress, count
 from pathlib import PurePath
 from types import CodeType
 from typing import NamedTuple
@@ -29,6 +28,8 @@ _PLUMBING = ("_call_impl", "_wrapped_call_impl", "__enter__", "__exit__")
 
 
 class Site(NamedTuple):
+    """What one stack means."""
+
     kind: Kind = "python"
     place: Place | None = None
     call: str | None = None
@@ -48,6 +49,8 @@ class _Frame(NamedTuple):
 
 
 class SiteReader:
+    """Turns stacks into sites, and remembers those that it has seen."""
+
     def __init__(self, home: Callable[[], tuple[str, ...]]) -> None:
         """`home` gives the paths of installed code that counts as the user's."""
         self._home = home
@@ -65,38 +68,58 @@ class SiteReader:
         key = (home, stack.is_late, *map(id, stack.codes), *stack.offsets)
         if key not in self._sites:
             if max(len(self._sites), len(self._functions)) >= _MAX_REMEMBERED:
-                self._sites, self._functions = {}, {}
-            frames = list(map(_Frame, map(self._function, stack.codes), stack.offsets))
+                self._sites = {}
+                self._functions = {}
+            frames = []
+            for code, offset in zip(stack.codes, stack.offsets, strict=False):
+                frames.append(_Frame(self._function(code), offset))
             self._sites[key] = self._site(stack, frames, home) if frames else Site()
         return self._sites[key]
 
     def _site(self, stack: Stack, frames: list[_Frame], home: tuple[str, ...]) -> Site:
+        """The site of `frames`, which come innermost first."""
         innermost = frames[0].function
         frames, native_call = _at_work(stack, frames)
-        kinds = [self._kind_of_file(function.file) for function, _ in frames]
         # What a module does as it is imported, or the compiler as it compiles, is the cost of the line that began it.
-        inner = max((index for index, kind in enumerate(kinds) if kind is not None), default=0)
+        inner = 0
+        file_kind = None
+        for position, frame in enumerate(frames):
+            found = self._kind_of_file(frame.function.file)
+            if found is not None:
+                inner, file_kind = position, found
         index = _blamed(frames[inner:], home)
-        index = None if index is None else inner + index
-        below = [frame.function for frame in frames[:index]][::-1]
-        kind = kinds[inner] or kind_of_call(below, native_call, stack.module)
+        if index is not None:
+            index += inner
+        below = [frame.function for frame in reversed(frames[:index])]
+
+        kind = file_kind or kind_of_call(below, native_call, stack.module)
         call = _name_of_call(below) if below else _readable(native_call)
         # A collection that an import sets off happens once, as the import does.
         if is_garbage_collection(innermost, native_call) and kind != "import":
-            kind, call = "garbage", _collection_asked_for(frames, index) or "the garbage collector"
+            kind = "garbage"
+            call = _name_of_collection(frames, index)
         elif stack.waits_for_worker:
             kind = "worker"
-        shown = tuple(_shown(frames[inner:][::-1], home))
-        shown = (*shown[: _MAX_FRAMES // 2], *shown[_MAX_FRAMES // 2 :][-_MAX_FRAMES // 2 :])
+
+        shown = list(_shown(frames[inner:][::-1], home))
+        if len(shown) > _MAX_FRAMES:
+            del shown[_MAX_FRAMES // 2 : -_MAX_FRAMES // 2]
         if call is not None and (not below or kind == "garbage"):
-            shown = (*shown, Place("", 0, call))
+            shown.append(Place("", 0, call))
         contact = contact_of_call(below, native_call)
         if index is None:
-            return Site(kind, call=call, frames=shown, contact=contact)
-        users = [frame for frame in frames[index:] if frame.function.library == frames[index].function.library]
-        loops = tuple(dict.fromkeys(loop for function, offset in users for loop in function.loops_around(offset)))
+            return Site(kind, call=call, frames=tuple(shown), contact=contact)
+        blamed = frames[index]
+        users = [frame for frame in frames[index:] if frame.function.library == blamed.function.library]
         in_forward = any(frame.function.name == "forward" for frame in users)
-        return Site(kind, frames[index].place, call, loops, in_forward, shown, contact)
+        return Site(kind, blamed.place, call, _loops_around(users), in_forward, tuple(shown), contact)
+
+
+def _loops_around(frames: Sequence[_Frame]) -> tuple[Place, ...]:
+    loops = []
+    for function, offset in frames:
+        loops += function.loops_around(offset)
+    return tuple(dict.fromkeys(loops))
 
 
 def _at_work(stack: Stack, frames: list[_Frame]) -> tuple[list[_Frame], str | None]:
@@ -116,8 +139,10 @@ def _at_work(stack: Stack, frames: list[_Frame]) -> tuple[list[_Frame], str | No
     call = None if is_entering else function.native_call(offset, stack.module)
     lets_go = is_entering or call in _INSTANT or kind_of_call([], call, stack.module) == "tensor"
     has_just_arrived = function.is_end_of_loop(offset) or (stack.is_late and lets_go)
-    if has_just_arrived and (search := function.search_before(offset)) is not None:
-        return [_Frame(function, search), *frames[1:]], _SEARCH
+    if has_just_arrived:
+        search = function.search_before(offset)
+        if search is not None:
+            return [_Frame(function, search), *frames[1:]], _SEARCH
     return frames, call
 
 
@@ -126,60 +151,77 @@ def places_of(stack: Stack) -> list[Place]:
 
 
 def _blamed(frames: Sequence[_Frame], home: tuple[str, ...]) -> int | None:
-    """Inside a fetch, a line of a library's dataset says more than the user's `for` line around it."""
+    """The index of the frame whose line is blamed."""
     files = [frame.function.file for frame in frames]
-    fetches = (function.name in _FETCHES and function.library in FOUNDATIONS for function, _ in frames)
-    fetch = next(compress(count(), fetches), 0)
-    inside = users_frame(files[:fetch], home, UNDER_A_DATASET)
-    return users_frame(files, home) if inside is None else inside
+    for position, (function, _) in enumerate(frames):
+        if function.name in _FETCHES and function.library in FOUNDATIONS:
+            # Inside a fetch, a line of a library's dataset says more than the user's `for` line around it.
+            inside = users_frame(files[:position], home, UNDER_A_DATASET)
+            if inside is not None:
+                return inside
+            break
+    return users_frame(files, home)
 
 
-def _collection_asked_for(frames: Sequence[_Frame], index: int | None) -> str | None:
-    if index is None:
-        return None
-    function, offset = frames[index]
-    return "gc.collect" if (function.native_call(offset, "") or "").endswith("collect") else None
+def _name_of_collection(frames: Sequence[_Frame], blamed: int | None) -> str:
+    """Tells a collection that the blamed line asked for from an automatic one."""
+    if blamed is not None:
+        function, offset = frames[blamed]
+        call = function.native_call(offset, "")
+        if call is not None and call.endswith("collect"):
+            return "gc.collect"
+    return "the garbage collector"
 
 
 def _readable(native_call: str | None) -> str | None:
-    """An operator or an unknown function has no name that would tell the reader anything."""
-    return native_call if native_call and native_call.rpartition(".")[2].isidentifier() else None
+    """The call's name; None for an operator or an unknown function, whose name would tell the reader nothing."""
+    if native_call and native_call.rpartition(".")[2].isidentifier():
+        return native_call
+    return None
 
 
 def _is_plumbing(function: Function) -> bool:
-    """Such frames only pass a call on. Decorators' wrappers are among them."""
+    """Whether the function only passes a call on, as a decorator's wrapper does."""
     is_wrapper = function.name in _PLUMBING or "<locals>" in function.qualified_name
     is_loader = function.library == "torch" and function.file.endswith(("dataloader.py", "fetch.py"))
     return function.library == PROFILER or is_wrapper or is_loader
 
 
 def _name_of_call(below: Sequence[Function]) -> str | None:
-    called = next((function for function in below if not _is_plumbing(function)), None)
-    return None if called is None else _public_name(called)
+    for function in below:
+        if not _is_plumbing(function):
+            return _public_name(function)
+    return None
 
 
 def _public_name(function: Function) -> str:
-    """Such as `copy.deepcopy` or `torchmetrics.MetricCollection.forward`."""
+    """The name that a reader knows it by, such as `copy.deepcopy` or `torchmetrics.MetricCollection.forward`."""
     library = function.library
     if library == PYTHON:
         path = PurePath(function.file.strip("<>").removeprefix("frozen "))
-        library = path.stem if path.parent.name.lower().startswith(("python", "lib")) else path.parent.name or path.stem
+        folder = path.parent.name
+        is_in_package = folder != "" and not folder.lower().startswith(("python", "lib"))
+        library = folder if is_in_package else path.stem
     return f"{library}.{function.qualified_name}"
 
 
 def _shown(frames: Sequence[_Frame], home: tuple[str, ...]) -> Iterator[Place]:
-    """Each line of the user's, the call that enters each library, and the innermost function."""
-    previous: str | None = None
-    kept = [one for one in frames if _is_users(one.function, home) or not _is_plumbing(one.function)]
-    # A script or a notebook's cell is run by code that is of no interest.
-    scripts = [
-        index for index, one in enumerate(kept) if (one.function.library, one.function.name) == (None, "<module>")
-    ]
-    kept = kept[max(scripts, default=0) :]
-    first = next((index for index, one in enumerate(kept) if one.function.library not in (PYTHON, *LIGHTNING)), None)
-    if first is None:
-        yield Place("", 0, "Lightning" if any(one.function.library in LIGHTNING for one in kept) else "Python")
+    """The flame graph's frames: each line of the user's, the call that enters each library, and the innermost."""
+    kept: list[_Frame] = []
+    for frame in frames:
+        function = frame.function
+        if _is_users(function, home) or not _is_plumbing(function):
+            if function.library is None and function.name == "<module>":
+                kept.clear()  # a script or a notebook's cell is run by code that is of no interest
+            kept.append(frame)
+    first = 0
+    while first < len(kept) and kept[first].function.library in (PYTHON, *LIGHTNING):
+        first += 1
+    if first == len(kept):
+        is_lightnings = any(frame.function.library in LIGHTNING for frame in kept)
+        yield Place("", 0, "Lightning" if is_lightnings else "Python")
         return
+    previous: str | None = None
     for frame in kept[first:]:
         function = frame.function
         if _is_users(function, home):
