@@ -18,7 +18,7 @@ from lightning_prof.cli.scripts import Script, add_allow_writes, add_script_argu
 from lightning_prof.estimator.result import Estimate
 from lightning_prof.estimator.settings import whole_number
 from lightning_prof.hardware.gpus import named_gpu
-from lightning_prof.sandbox.call import call_in_sandbox
+from lightning_prof.sandbox.host import call_in_sandbox
 
 _INTERRUPTED = 130
 

@@ -6,22 +6,27 @@ import signal
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 from lightning_prof._errors import InputError
 from lightning_prof._printing import say
 from lightning_prof._secrets import masked_text
 from lightning_prof._units import printable
-from lightning_prof.sandbox import places
-from lightning_prof.sandbox.files import remove_tree
-from lightning_prof.sandbox.launch import Launch, Protection, UnavailableError
+from lightning_prof.sandbox.files import SYSTEM_FOLDERS, caches, is_inside, nearest_folder, remove_tree
+from lightning_prof.sandbox.launch import AFTER_A_REFUSAL, Launch, Outcome, Program, Protection, UnavailableError
 from lightning_prof.sandbox.linux import mounts
-from lightning_prof.sandbox.program import AFTER_A_REFUSAL, Outcome, Program
+from lightning_prof.sandbox.messages import ANSWER, ORDER, receive, run_folder, send
 
 _MOST_FOLDERS_ADDED = 4  # each costs a restart
+_Result = TypeVar("_Result")
+# Python would look for our own imports in the working folder first, and find a `random.py` of the user's there.
+_ENTRY = (
+    "import sys; sys.path[0] = sys.path[0] or sys.path[1]; from lightning_prof.sandbox.host import answer; answer()"
+)
 
 
 class Host:
@@ -32,7 +37,7 @@ class Host:
         expected = [os.getcwd(), *users_folders, os.path.expanduser("~"), tempfile.gettempdir()]
         self._expected_folders = [os.path.realpath(folder) for folder in expected if os.path.isdir(folder)]
         self._added_folders: list[str] = []
-        self._writable = [*places.SYSTEM_FOLDERS, *places.caches(self._expected_folders), str(scratch)]
+        self._writable = [*SYSTEM_FOLDERS, *caches(self._expected_folders), str(scratch)]
         self._protections = [Protection.OVERLAY, Protection.LANDLOCK]  # those that are left, the best first
         if allows_writes:
             self._protections.append(Protection.NONE)
@@ -49,7 +54,8 @@ class Host:
             InputError: If the user's files cannot be protected, or the program needs a write that is refused.
         """
         deadline = time.monotonic() + limit_s
-        outcome, reasons = None, []
+        outcome = None
+        reasons = []
         while True:
             try:
                 launch = self._new_launch(program)
@@ -85,7 +91,7 @@ class Host:
         if self.protection is not Protection.NONE:
             if sys.platform != "linux":
                 raise UnavailableError(f"Only Linux has {self.protection.value}.")
-            if places.is_inside(self._expected_folders[0], "/dev"):
+            if is_inside(self._expected_folders[0], "/dev"):
                 raise UnavailableError(
                     f"Under {self.protection.value}, this folder stays writable, as all of /dev does."
                 )
@@ -95,7 +101,8 @@ class Host:
             if not overlays:
                 raise UnavailableError("Each folder that needs an overlay mount has another mount below it.")
         # A later run makes the same writes as the first, and it is timed, so it is not paused at each of them.
-        return Launch(program, self.run_folder, self.protection, self._writable, overlays, not self._has_run)
+        watches_every_write = not self._has_run
+        return Launch(program, self.run_folder, self.protection, self._writable, overlays, watches_every_write)
 
     def _overlays(self, added_folders: Sequence[str]) -> dict[str, list[str]]:
         """The roots to overlay, each with the folders below it that the program writes in."""
@@ -103,7 +110,7 @@ class Host:
         overlays: dict[str, list[str]] = {}
         for folder in (*self._expected_folders, *added_folders):
             root = mounts.overlay_root(folder, points)
-            if root is not None and not any(places.is_inside(folder, kept) for kept in self._writable):
+            if root is not None and not any(is_inside(folder, kept) for kept in self._writable):
                 overlays.setdefault(root, []).append(folder)
         return overlays
 
@@ -112,7 +119,7 @@ class Host:
 
         To overlay every folder from the start would touch each network disk, and some may not answer.
         """
-        folder = places.nearest_folder(path)
+        folder = nearest_folder(path)
         if launch.watch is None or not launch.overlays or len(self._added_folders) == _MOST_FOLDERS_ADDED:
             return False
         if folder in self._expected_folders or folder in self._added_folders:
@@ -141,9 +148,35 @@ def open_host(users_folders: Sequence[str], allows_writes: bool) -> Iterator[Hos
 
 @contextmanager
 def _signals_as_ctrl_c() -> Iterator[None]:
-    """A scheduler's SIGTERM, or a closed terminal, must not leave the program running."""
+    """Treat a scheduler's SIGTERM, or a closed terminal, as Ctrl-C, so that neither leaves the program running."""
     with ExitStack() as stack:
         for number in signal.Signals:
             if number.name in ("SIGTERM", "SIGHUP") and signal.getsignal(number) == signal.SIG_DFL:
-                stack.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
+                previous = signal.signal(number, signal.default_int_handler)
+                stack.callback(signal.signal, number, previous)
         yield
+
+
+def call_in_sandbox(
+    job: Callable[[], _Result], kind: type[_Result], name: str, users_folders: Sequence[str], allows_writes: bool
+) -> _Result:
+    """Call `job` in the sandbox, and return its result, of type `kind`. Both must pickle. Messages call it `name`."""
+    program = Program(["-c", _ENTRY], job, kind, {"PYTHONUNBUFFERED": "1"}, is_interactive=True)
+    with open_host(users_folders, allows_writes) as host:
+        outcome = host.run(program)
+    if isinstance(outcome.answer, kind):
+        return outcome.answer
+    problem = outcome.answer or f"{name} ended before there was a result. {outcome.ending()}"
+    raise InputError(f"{problem}{outcome.suspicion()}")
+
+
+def answer() -> None:
+    """The sandbox's side of `call_in_sandbox`. The host ends the process as soon as it has the answer."""
+    folder = run_folder()
+    job = receive(folder / ORDER)
+    try:
+        result = job()
+    except InputError as error:
+        result = str(error)
+    send(folder / ANSWER, result)
+    os._exit(0)  # the script's threads and `atexit` handlers are no part of the job

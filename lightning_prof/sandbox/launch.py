@@ -3,27 +3,31 @@
 import codecs
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, dataclass, field
 from enum import Enum
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
+
+import psutil
 
 import lightning_prof
 from lightning_prof.sandbox.files import remove_tree
 from lightning_prof.sandbox.messages import ANSWER, ORDER, RUN_FOLDER, SETUP, Setup, receive, send
-from lightning_prof.sandbox.processes import kill_all
-from lightning_prof.sandbox.program import Outcome, Program
 
 if sys.platform == "linux":
     from lightning_prof.sandbox.linux.confine import Confinement, Plan
     from lightning_prof.sandbox.refusals import Coverage, Watch
 
+AFTER_A_REFUSAL = (
+    "leave that write out for now, or point it into tempfile.gettempdir(). With --allow-writes, it is really made."
+)
 _POLL_S = 0.05
 _OUTPUT_KEPT = 16_000  # characters
 _PACKAGE_HOME = str(Path(lightning_prof.__file__).parents[1])
@@ -48,6 +52,43 @@ if sys.prefix == {prefix!r}:  # the script may start another Python
 """
 
 
+@dataclass
+class Program:
+    """A Python command. It finds `order` in the folder of its run, and leaves its answer there."""
+
+    arguments: Sequence[str]  # what follows `python`
+    order: object
+    success: type  # the type of the answer of a program that did its job
+    variables: Mapping[str, str | None] = field(default_factory=dict)  # of the environment; None removes one
+    on_start: str | None = None  # the import path of a function that each of its Python processes calls first
+    is_interactive: bool = False  # whether it has the command's stdin, and its output goes to stderr as it comes
+
+
+@dataclass
+class Outcome:
+    """How one run of a program ended."""
+
+    answer: Any = None
+    status: int | None = None  # None if the program had not exited by itself
+    output: str = ""  # the end of what it printed
+    refused: str | None = None  # the path of a write that it was stopped at, or that it may have failed for
+    was_stopped: bool = False
+
+    def ending(self) -> str:
+        """A sentence on how a program exited that left no answer."""
+        if self.status is None or self.status >= 0:
+            return f"It exited with status {self.status}."
+        if -self.status == signal.SIGKILL:
+            return "It was killed, as the system does when memory runs out."
+        return f"It died of {signal.Signals(-self.status).name}."
+
+    def suspicion(self) -> str:
+        """A sentence to follow the program's own error, with a leading space; empty if no write was refused."""
+        if self.refused is None:
+            return ""
+        return f" Before that, its write to {self.refused} was refused. If that is the cause, {AFTER_A_REFUSAL}"
+
+
 class Protection(Enum):
     OVERLAY = "an overlay mount"
     LANDLOCK = "Landlock"  # with what Python writes diverted
@@ -63,7 +104,8 @@ class _Output:
 
     def __init__(self, file: IO[bytes], is_shown: bool) -> None:
         self.end = ""
-        self._file, self._is_shown = file, is_shown
+        self._file = file
+        self._is_shown = is_shown
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def take_in(self) -> None:
@@ -113,9 +155,8 @@ class Launch:
         text = _SITECUSTOMIZE.format(prefix=sys.prefix, home=_PACKAGE_HOME, folder=str(self.folder / "site"))
         (self.folder / "site" / "sitecustomize.py").write_text(text, encoding="utf-8")
         send(self.folder / ORDER, self.program.order)
-        send(
-            self.folder / SETUP, Setup(self.protection is not Protection.OVERLAY, self.writable, self.program.on_start)
-        )
+        is_diverted = self.protection is not Protection.OVERLAY
+        send(self.folder / SETUP, Setup(is_diverted, self.writable, self.program.on_start))
 
     def _start(self, log: IO[bytes], running: ExitStack) -> "subprocess.Popen[bytes]":
         command = [sys.executable, *self.program.arguments]
@@ -157,11 +198,14 @@ class Launch:
         return process
 
     def _environment(self) -> dict[str, str]:
+        python_path = str(self.folder / "site")
+        if os.environ.get("PYTHONPATH"):
+            python_path += os.pathsep + os.environ["PYTHONPATH"]
         variables = {
             **os.environ,
             **self.program.variables,
             RUN_FOLDER: str(self.folder),
-            "PYTHONPATH": os.pathsep.join(filter(None, (str(self.folder / "site"), os.environ.get("PYTHONPATH")))),
+            "PYTHONPATH": python_path,
             "PYTHONDONTWRITEBYTECODE": "1",
             "WANDB_MODE": "disabled",
             # A command's runs share these, so that only the first pays for compiling, and pays in full.
@@ -183,6 +227,42 @@ class Launch:
                 return
 
     def _end(self, process: "subprocess.Popen[bytes]") -> None:
-        kill_all(process, self.folder)
+        _kill_all(process, self.folder)
         if self.watch is not None:  # only now, or a paused write would fail and start the script's error handling
             self.watch.close()
+
+
+def _kill_all(root: "subprocess.Popen[bytes]", folder: Path) -> None:
+    """End every process that a program has started. Its own goes first, so that it cannot act on another's death."""
+    found = []
+    if root.poll() is None:
+        with suppress(psutil.Error):
+            found = psutil.Process(root.pid).children(recursive=True)
+    root.kill()
+    root.wait()
+    # An orphan or a daemon is nobody's child any more, but it still has the program's environment.
+    while True:
+        candidates = dict.fromkeys([*found, *_marked(folder)])
+        found = [process for process in candidates if _kill(process)]
+        if not found:
+            return
+        time.sleep(_POLL_S)
+
+
+def _marked(folder: Path) -> list[psutil.Process]:
+    """The processes whose environment names this run's folder."""
+    marked = []
+    for process in psutil.process_iter(["environ"]):
+        environment = process.info["environ"] or {}
+        if environment.get(RUN_FOLDER) == str(folder):
+            marked.append(process)
+    return marked
+
+
+def _kill(process: psutil.Process) -> bool:
+    """Kill it, and return whether it may still be running. One that is stuck in the kernel dies when it comes out."""
+    with suppress(psutil.Error):
+        status = process.status()
+        process.kill()
+        return status not in (psutil.STATUS_ZOMBIE, psutil.STATUS_DISK_SLEEP)
+    return False

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from lightning_prof.sandbox.files import is_inside, nearest_folder
 from lightning_prof.sandbox.linux.seccomp import PausedCall
-from lightning_prof.sandbox.places import is_inside, nearest_folder
 
 
 @dataclass
@@ -28,7 +28,7 @@ class Coverage:
 
 
 def _can_be_copied_up(path: str, ready_folders: Sequence[str]) -> bool:
-    """A user namespace knows only the user's own ids, and its overlay can copy nothing that has others."""
+    """Whether an overlay in a user namespace can copy `path`. It can copy nothing with ids other than the user's."""
     for part in (Path(path), *Path(path).parents):
         if any(is_inside(folder, str(part)) for folder in ready_folders):
             break

@@ -12,8 +12,7 @@ from contextlib import suppress
 from pathlib import PurePath
 from typing import NamedTuple
 
-from lightning_prof.sandbox.files import move
-from lightning_prof.sandbox.places import is_inside
+from lightning_prof.sandbox.files import is_inside, move
 
 _REMOVED = ".lightning_prof-removed-"
 _MOST_LINKS = 40  # as in Linux
@@ -39,7 +38,7 @@ class Entry(NamedTuple):
 
     @property
     def to_read(self) -> str:
-        """A folder of the user's is still itself when a file in it has a shadow."""
+        """The path to read it at. A folder of the user's is still itself when a file in it has a shadow."""
         is_real_folder = self.has_shadow and not self.is_hidden and os.path.isdir(self.virtual)
         return self.virtual if is_real_folder else self.actual
 
@@ -56,12 +55,15 @@ class Entry(NamedTuple):
 
 
 class Shadows:
+    """Finds, makes, moves and removes entries in the view."""
+
     def __init__(self, folder: str, writable: Sequence[str]) -> None:
         """Paths in `writable` have no shadows, and are written in place."""
-        self._folder, self._writable = folder, writable
+        self._folder = folder
+        self._writable = writable
 
     def virtual(self, path: str) -> str:
-        """A shadow's own path reaches the program through an open file's name, or as its working folder."""
+        """The virtual path of a shadow, whose own reaches the program as an open file's name or its working folder."""
         if not is_inside(path, self._folder):
             return path
         below = path.removeprefix(self._folder)
@@ -73,11 +75,12 @@ class Shadows:
         """The entry at an absolute `path`. Links on the way are followed, and with `follow` one at its end too."""
         for _ in range(_MOST_LINKS):
             anchor, *names = PurePath(self.virtual(path)).parts
-            trail = [Entry(anchor, self._shadow_of(anchor), True, False)]
+            trail = [Entry(anchor, self._shadow_of(anchor), has_shadow=True, is_hidden=False)]
             while names:
                 name = names.pop(0)
                 if name == os.pardir:
-                    trail = trail[:-1] or trail
+                    if len(trail) > 1:  # the root is its own parent
+                        trail.pop()
                     continue
                 entry = self.child(trail[-1], name)
                 # A link under /proc names an open file or a pipe, and only the kernel can follow it.
@@ -92,11 +95,13 @@ class Shadows:
     def child(self, parent: Entry, name: str) -> Entry:
         virtual = os.path.join(parent.virtual, name)
         if parent.shadow == parent.virtual or virtual in self._writable:
-            return Entry(virtual, virtual, True, False)
+            return Entry(virtual, virtual, has_shadow=True, is_hidden=False)
         shadow = os.path.join(parent.shadow, name)
         if not parent.has_shadow:
-            return Entry(virtual, shadow, False, parent.is_hidden)
-        return Entry(virtual, shadow, os.path.lexists(shadow), parent.is_hidden or os.path.lexists(_marker_of(shadow)))
+            return Entry(virtual, shadow, has_shadow=False, is_hidden=parent.is_hidden)
+        has_shadow = os.path.lexists(shadow)
+        is_hidden = parent.is_hidden or os.path.lexists(_marker_of(shadow))
+        return Entry(virtual, shadow, has_shadow, is_hidden)
 
     def _shadow_of(self, anchor: str) -> str:
         drive = os.path.splitdrive(anchor)[0]
@@ -136,7 +141,7 @@ class Shadows:
         os.makedirs(parent.shadow, exist_ok=True)
 
     def _copy_file(self, entry: Entry, keeps_content: bool) -> None:
-        """Another process must not see half of the copy, nor lose what it has written to its own."""
+        """Give a file its shadow. Another process must not see half of the copy, nor lose its own writes."""
         draft = f"{_marker_of(entry.shadow)}.{os.getpid()}"
         if keeps_content:
             shutil.copy2(entry.virtual, draft)

@@ -9,7 +9,7 @@ from dataclasses import asdict
 from lightning_prof._errors import is_out_of_memory
 from lightning_prof.loops.command_options import RUN_OPTIONS, CommandOptions
 from lightning_prof.sandbox.host import Host
-from lightning_prof.sandbox.program import Outcome, Program
+from lightning_prof.sandbox.launch import Outcome, Program
 from lightning_prof.tune.messages import Measurement, Order, TrialFailure
 from lightning_prof.tune.settings import unset_variables
 

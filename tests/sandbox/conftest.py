@@ -15,7 +15,7 @@ HOST = """
 import sys
 from lightning_prof._errors import InputError
 from lightning_prof.sandbox.host import open_host
-from lightning_prof.sandbox.program import Program
+from lightning_prof.sandbox.launch import Program
 
 try:
     with open_host([], "--allow-writes" in sys.argv) as host:

@@ -10,7 +10,7 @@ import pytest
 
 from lightning_prof._errors import InputError
 from lightning_prof.sandbox import host
-from lightning_prof.sandbox.program import Program
+from lightning_prof.sandbox.launch import Program
 from lightning_prof.sandbox.start import LARGEST_MAP_COPIED
 from tests.sandbox.conftest import HOST
 

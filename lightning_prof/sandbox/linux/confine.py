@@ -11,6 +11,8 @@ from lightning_prof.sandbox.linux import landlock, mounts, seccomp
 
 @dataclass
 class Plan:
+    """How the host wants a command confined."""
+
     command: list[str]
     channel: int  # the descriptor of a socket to the host
     writable: list[str]
@@ -34,14 +36,18 @@ def main() -> None:
         try:
             confinement, listener = _confine(plan)
         except OSError as error:
-            confinement, listener = Confinement(failure=error.strerror or str(error)), None
-        socket.send_fds(channel, [json.dumps(asdict(confinement)).encode()], [] if listener is None else [listener])
+            confinement = Confinement(failure=error.strerror or str(error))
+            listener = None
+        descriptors = [] if listener is None else [listener]
+        socket.send_fds(channel, [json.dumps(asdict(confinement)).encode()], descriptors)
     if confinement.failure is None:
         os.execv(plan.command[0], plan.command)
 
 
 def _confine(plan: Plan) -> tuple[Confinement, int | None]:
-    confinement, version = Confinement(), landlock.version()
+    """Confine this process. Return how, and the descriptor on which its paused calls arrive."""
+    confinement = Confinement()
+    version = landlock.version()
     if plan.overlays:
         confinement.is_unprivileged = mounts.enter_namespace()
         confinement.overlays = mounts.overlay(plan.overlays, plan.writable, plan.layers, confinement.is_unprivileged)

@@ -24,5 +24,5 @@ def call(function: str, *arguments: int | bytes | None) -> int:
 
 
 def give_up_new_privileges() -> None:
-    """Landlock and seccomp are open to any user whose process can no longer gain rights, as by `sudo`."""
+    """Stop this process from gaining rights, as by `sudo`. Landlock and seccomp are then open to any user."""
     call("prctl", _SET_NO_NEW_PRIVILEGES, 1, 0, 0, 0)

@@ -10,8 +10,8 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from lightning_prof.sandbox.files import is_inside
 from lightning_prof.sandbox.linux import libc
-from lightning_prof.sandbox.places import is_inside
 
 _NEW_MOUNT_NAMESPACE, _NEW_USER_NAMESPACE = 0x0002_0000, 0x1000_0000
 _BIND, _RECURSIVE, _SLAVE = 0x1000, 0x4000, 0x8_0000
@@ -107,10 +107,9 @@ def _overlay_with(layer: str, root: str, folders: Sequence[str], is_unprivileged
         options = "userxattr"
         os.setxattr(work, "user.test", b"")  # without these the mount succeeds, but no folder can be made anew
     lower = os.open(root, os.O_PATH)  # its name may hold the commas and colons that separate options
+    folder_options = f"lowerdir=/proc/self/fd/{lower},upperdir={upper},workdir={work}"
     try:
-        _mount(
-            "overlay", root, "overlay", 0, f"lowerdir=/proc/self/fd/{lower},upperdir={upper},workdir={work},{options}"
-        )
+        _mount("overlay", root, "overlay", 0, f"{folder_options},{options}")
     finally:
         os.close(lower)
     if os.statvfs(root).f_flag & os.ST_RDONLY:
@@ -118,9 +117,8 @@ def _overlay_with(layer: str, root: str, folders: Sequence[str], is_unprivileged
 
 
 def _mount(source: str, target: str, kind: str | None, flags: int = 0, options: str = "") -> None:
-    libc.call(
-        "mount", os.fsencode(source), os.fsencode(target), kind.encode() if kind else None, flags, options.encode()
-    )
+    file_system = kind.encode() if kind else None
+    libc.call("mount", os.fsencode(source), os.fsencode(target), file_system, flags, options.encode())
 
 
 def _set_attributes(point: str, flags: int, add: int = 0, remove: int = 0) -> None:

@@ -76,7 +76,8 @@ _SET_FILTER, _NEW_LISTENER, _WAIT_THROUGH_SIGNALS = 1, 8, 32
 _WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
 _RECEIVE, _SEND = 0xC050_2100, 0xC018_2101
-_NOTICE, _RESPONSE = struct.Struct("=QIIiIQ6Q"), struct.Struct("=QqiI")
+_NOTICE = struct.Struct("=QIIiIQ6Q")
+_RESPONSE = struct.Struct("=QqiI")
 _CONTINUE = 1
 _AT_FDCWD = -100
 _LONGEST_PATH = 4096
@@ -89,18 +90,12 @@ def _calls_by_number() -> dict[int, _Call]:
 
 
 def _flags_position(call: _Call) -> int:
-    """An `open`'s flags follow its path."""
+    """The position of an `open`'s flags, which follow its path."""
     return (call.paths[0][1] or 0) + 1
 
 
-def pause_at_writes(only_alterations: bool) -> int | None:
-    """Install the filter, and return the descriptor on which its calls arrive, or None if this system has no way.
-
-    `only_alterations` leaves out the calls that Landlock guards, and with them nearly all of the cost.
-    """
-    if os.uname().machine not in _MACHINES:
-        return None
-    machine, seccomp = _MACHINES[os.uname().machine]
+def _filter_program(machine: int, only_alterations: bool) -> list[tuple[int, int, int, int]]:
+    """The BPF instructions, each as its code, how many to skip if true and if false, and its operand."""
     allow, pause = (_RETURN, 0, 0, _ALLOW), (_RETURN, 0, 0, _PAUSE)
     program = [(_LOAD, 0, 0, _MACHINE), (_JUMP_IF_EQUAL, 1, 0, machine), allow, (_LOAD, 0, 0, _NUMBER)]
     for number, call in _calls_by_number().items():
@@ -112,6 +107,18 @@ def pause_at_writes(only_alterations: bool) -> int | None:
             body = [(_LOAD, 0, 0, flags), (_JUMP_IF_ANY_BIT, 0, 1, _WRITING_FLAGS), pause, allow]
         program += [(_JUMP_IF_EQUAL, 0, len(body), number), *body]
     program.append(allow)
+    return program
+
+
+def pause_at_writes(only_alterations: bool) -> int | None:
+    """Install the filter, and return the descriptor on which its calls arrive, or None if this system has no way.
+
+    `only_alterations` leaves out the calls that Landlock guards, and with them nearly all of the cost.
+    """
+    if os.uname().machine not in _MACHINES:
+        return None
+    machine, seccomp = _MACHINES[os.uname().machine]
+    program = _filter_program(machine, only_alterations)
     code = ctypes.create_string_buffer(b"".join(struct.pack("=HBBI", *instruction) for instruction in program))
     header = struct.pack("HP", len(program), ctypes.addressof(code))
     libc.give_up_new_privileges()
@@ -129,7 +136,8 @@ class PausedCall:
         notice = bytearray(_NOTICE.size)
         fcntl.ioctl(listener, _RECEIVE, notice)
         self._id, self._thread, _, number, _, _, *self._arguments = _NOTICE.unpack(notice)
-        self._listener, self._call = listener, _calls_by_number()[number]
+        self._listener = listener
+        self._call = _calls_by_number()[number]
         self.action = self._call.action
         self.flags: int = self._arguments[_flags_position(self._call)] if self.action == "open" else 0
 
@@ -138,7 +146,8 @@ class PausedCall:
         return [self._path(start, text) for start, text in self._call.paths]
 
     def _path(self, start_position: int | None, text_position: int | None) -> str:
-        process, text = f"/proc/{self._thread}", ""
+        process = f"/proc/{self._thread}"
+        text = ""
         if text_position is not None and self._arguments[text_position]:
             with open(f"{process}/mem", "rb", buffering=0) as memory:
                 memory.seek(self._arguments[text_position])
@@ -148,8 +157,11 @@ class PausedCall:
                 return seen_by_the_host + text.removeprefix(own)
         if os.path.isabs(text):
             return text
-        descriptor = _AT_FDCWD if start_position is None else ctypes.c_int(self._arguments[start_position]).value
-        start = os.readlink(f"{process}/cwd" if descriptor == _AT_FDCWD else f"{process}/fd/{descriptor}")
+        descriptor = _AT_FDCWD
+        if start_position is not None:
+            descriptor = ctypes.c_int(self._arguments[start_position]).value
+        link = "cwd" if descriptor == _AT_FDCWD else f"fd/{descriptor}"
+        start = os.readlink(f"{process}/{link}")
         # A pipe has a name that is no path.
         return os.path.join(process, start, text).rstrip("/") or "/"
 
