@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from lightning_prof._errors import is_out_of_memory
 from lightning_prof.loops.command_options import CommandOptions, entry_for
 from lightning_prof.sandbox.host import Host
-from lightning_prof.sandbox.program import Outcome, Program
+from lightning_prof.sandbox.launch import Outcome, Program
 from lightning_prof.tune.messages import Measurement, Order, TrialFailure
 from lightning_prof.tune.settings import unset_variables
 

@@ -7,8 +7,8 @@ from contextlib import ExitStack
 from typing import Any
 
 from lightning_prof._errors import Guard
+from lightning_prof.collectors.memory.footprints import Footprint, Walk
 from lightning_prof.collectors.memory.objects import namespace_of
-from lightning_prof.collectors.memory.owners import Owner, Walk
 from lightning_prof.hooks.installer import bound, installed, wrapping
 from lightning_prof.hooks.python import NEW_FIGURE
 from lightning_prof.report.lines import Place
@@ -34,9 +34,9 @@ class OpenFigures:
         self._hooks: ExitStack | None = None
         self._opened_at: dict[Any, Place] = {}  # by the figure's number
 
-    def measure(self, walk: Walk) -> Owner:
+    def measure(self, walk: Walk) -> Footprint:
         canvases = [manager.canvas for manager in _managers().values()]
-        owner = Owner(bytes=sum(map(_pixel_bytes, canvases)), items=len(canvases))
+        owner = Footprint(bytes=sum(map(_pixel_bytes, canvases)), items=len(canvases))
         sample = canvases[-_FIGURES_READ:]
         for canvas in sample:
             owner.include(walk.measure(canvas.figure), times=len(canvases) / len(sample))
