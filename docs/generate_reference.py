@@ -3,7 +3,7 @@
 import argparse
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from importlib import import_module
 from pathlib import Path
 from types import NoneType
@@ -15,7 +15,9 @@ import jinja2
 import lightning_prof
 from lightning_prof.callbacks.base import ProfilerCallback
 from lightning_prof.cli.main import COMMANDS
-from lightning_prof.hooks.table import PROCESS_HOOKS
+from lightning_prof.hooks.installer import Hook
+from lightning_prof.hooks.table import COMMAND_HOOKS, OBJECT_HOOKS, PROCESS_HOOKS
+from lightning_prof.report.diagnostic import DIAGNOSTIC_FIELDS
 from lightning_prof.report.schema import Report
 
 PAGE = Path(__file__).with_name("reference.md")
@@ -100,14 +102,15 @@ def describe_interface() -> dict[str, Any]:
     }
 
 
-def records_in(annotation: Any) -> Iterator[type]:
+def records_in(annotation: Any, left_out: dict[type, tuple[str, ...]]) -> Iterator[type]:
     """The dataclasses that a value of this type can hold, at any depth, each before its own parts."""
     parts = get_args(annotation)
     if isinstance(annotation, type) and dataclasses.is_dataclass(annotation):
         yield annotation
-        parts = tuple(field.type for field in dataclasses.fields(annotation))
+        fields = dataclasses.fields(annotation)
+        parts = tuple(field.type for field in fields if field.name not in left_out.get(annotation, ()))
     for part in parts:
-        yield from records_in(part)
+        yield from records_in(part, left_out)
 
 
 def type_in_words(annotation: Any) -> str:
@@ -132,8 +135,34 @@ def describe_record(record: type) -> Entry:
     return Entry(record.__name__, "" if is_signature else summary, rows)
 
 
-def describe_records() -> list[Entry]:
-    return [describe_record(record) for record in dict.fromkeys(records_in(Report))]
+def describe_report() -> dict[str, list[Entry]]:
+    """The records and fields that users read, and apart from them the diagnostic ones."""
+    for_users = dict.fromkeys(records_in(Report, DIAGNOSTIC_FIELDS))
+    records, fields = [], []
+    for record in for_users:
+        entry = describe_record(record)
+        names = DIAGNOSTIC_FIELDS.get(record, ())
+        fields += [row._replace(name=f"{entry.name}.{row.name}") for row in entry.rows if row.name in names]
+        entry.rows = [row for row in entry.rows if row.name not in names]
+        records.append(entry)
+    diagnostic = [
+        Entry(
+            "Diagnostic fields", "These hold the evidence of single findings, and messages between processes.", fields
+        )
+    ]
+    for record in dict.fromkeys(records_in(Report, {})):
+        if record not in for_users:
+            diagnostic.append(describe_record(record))
+    return {"records": records, "diagnostic": diagnostic}
+
+
+def group_hooks(hooks: Iterable[Hook]) -> dict[tuple[str, str], list[str]]:
+    """The hooks' names, by what they report and what is lost without them. One of Lightning's packages is enough."""
+    groups: dict[tuple[str, str], list[str]] = {}
+    for hook in hooks:
+        if not hook.module.startswith(("pytorch_lightning", "lightning_fabric")):
+            groups.setdefault((hook.reports, hook.lost), []).append(hook.name)
+    return groups
 
 
 def sentence(text: str) -> str:
@@ -178,7 +207,12 @@ def render() -> str:
     environment.filters["cell"] = lambda text: " ".join(text.split()).replace("|", r"\|")
     template = environment.get_template("reference.md.jinja")
     return template.render(
-        **describe_interface(), records=describe_records(), commands=describe_commands(), hooks=PROCESS_HOOKS
+        **describe_interface(),
+        **describe_report(),
+        commands=describe_commands(),
+        process_hooks={when: group_hooks(hooks) for when, hooks in PROCESS_HOOKS.items()},
+        object_hooks=group_hooks(OBJECT_HOOKS),
+        command_hooks=group_hooks(COMMAND_HOOKS),
     )
 
 

@@ -124,7 +124,7 @@ def test_every_field_and_public_argument_is_described():
     common = [*interface.pop("shared"), *interface.pop("window")]
     entries = [
         *(entry for group in interface.values() for entry in group),
-        *generate_reference.describe_records(),
+        *(entry for group in generate_reference.describe_report().values() for entry in group),
         *generate_reference.describe_commands(),
     ]
     missing = [one.name for one in (*common, *entries) if not one.description]

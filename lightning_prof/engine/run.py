@@ -65,7 +65,7 @@ class Run:
         self._config = config = Config(requested, guard)
         self.device = open_device(loop.device)
         self._startup_s: float | None = None
-        self._finished = self.is_discarded = self.has_claimed = False
+        self._finished = self._has_stopped = self.is_discarded = self.has_claimed = False
         self._times_when_published: Report | None = None
 
         self._dispatcher = Dispatcher(guard)
@@ -176,6 +176,16 @@ class Run:
     def stop(self, error: BaseException | None) -> None:
         """Stop recording, and release all that the collectors hold."""
         self._finished = True
+        try:
+            self._stop_recording(error)
+        finally:
+            self.output.release()
+            history.of_this_process.run_ends(self, clock(), self.loop.stage == "fit" and not self.is_discarded)
+
+    def _stop_recording(self, error: BaseException | None) -> None:
+        if self._has_stopped:
+            return
+        self._has_stopped = True
         if error is not None:
             self.metrics.wake_at = NEVER
         try:
@@ -184,8 +194,17 @@ class Run:
                 self.guard.call("ending the last step", self.timeline.stop, error is not None, self.guard)
         finally:
             self._notify("stop", error)
-            self.output.release()
-            history.of_this_process.run_ends(self, clock(), self.loop.stage == "fit" and not self.is_discarded)
+
+    def give_up(self) -> None:
+        """The adapter has lost track of the loop, and has warned of it. The report will hold the time up to here.
+
+        Later time would go to whichever phase is open, and later warnings would only follow from this one.
+        """
+        was_silent, self.guard.is_silent = self.guard.is_silent, True
+        try:
+            self._stop_recording(RuntimeError("the loop was lost"))
+        finally:
+            self.guard.is_silent = was_silent
 
     def discard(self) -> None:
         """Stop with no report and no warning, because what was recorded was not the training."""

@@ -11,6 +11,7 @@ import msgspec
 from lightning_prof._errors import InputError
 from lightning_prof._secrets import masked_text
 from lightning_prof.report import limits
+from lightning_prof.report.diagnostic import drop_null_diagnostics
 from lightning_prof.report.schema import SCHEMA, Report
 
 _LARGEST = 1e30  # above any real figure, and small enough to multiply and square safely
@@ -88,11 +89,17 @@ def parse_report(content: bytes, shown: str) -> Report:
     Raises:
         InputError: If `content` is not a report. The message calls it `shown`.
     """
+    check_limits = limits.ObjectHook()
+
+    def read_object(members: dict[str, Any]) -> object:
+        drop_null_diagnostics(members)
+        return check_limits(members)
+
     try:
         limits.check_values(content)
         # Unlike msgspec's parser, this one finds the encoding, skips a byte-order mark and keeps lone surrogates.
         data = json.loads(
-            content, parse_int=_number, parse_float=_number, parse_constant=_number, object_hook=limits.ObjectHook()
+            content, parse_int=_number, parse_float=_number, parse_constant=_number, object_hook=read_object
         )
     except limits.LimitError as error:
         raise InputError(f"{shown} {error}, which is the limit for a report. Give a report.json.") from None

@@ -1,6 +1,7 @@
 """What users stored must open in every later release; what is damaged must give a message."""
 
 import contextlib
+import dataclasses
 import json
 import random
 import re
@@ -13,6 +14,7 @@ from lightning_prof._errors import InputError
 from lightning_prof.cli.config.loading import load_config
 from lightning_prof.cli.main import main
 from lightning_prof.render.html import page
+from lightning_prof.report.diagnostic import DIAGNOSTIC_FIELDS
 from lightning_prof.report.reading import parse_report
 from tests.toys import ROOT
 
@@ -46,6 +48,26 @@ def test_unknown_keys_are_passed_over_whatever_they_hold():
 def test_numbers_take_their_fields_type_and_absent_keys_their_default():
     steps = parsed(steps={"count": 3.0, "mean_s": 2, "warmup": 2**53 + 1}).steps
     assert (repr(steps.count), repr(steps.mean_s), steps.warmup, steps.slowest) == ("3", "2.0", 2**53 + 1, [])
+
+
+@pytest.mark.parametrize(
+    "file", [SCHEMA_1, *sorted(SCHEMA_1.with_name("reports").glob("*.json"))], ids=lambda file: file.stem
+)
+def test_a_report_whose_diagnostic_fields_are_null_opens_and_is_shown(file):
+    def without_diagnostics(value):
+        if isinstance(value, list):
+            return list(map(without_diagnostics, value))
+        if not dataclasses.is_dataclass(value):
+            return value
+        members = {name: without_diagnostics(member) for name, member in vars(value).items()}
+        assert set(DIAGNOSTIC_FIELDS.get(type(value), ())) <= set(members)
+        return members | dict.fromkeys(DIAGNOSTIC_FIELDS.get(type(value), ()))
+
+    whole = parse_report(file.read_bytes(), "it")
+    Path("report.json").write_text(json.dumps(without_diagnostics(whole), default=vars))
+    report = Report.load("report.json")
+    assert (report.blocks, report.samples, report.phases) == ([], None, whole.phases)
+    assert main(["report", "report.json"]) == 0
 
 
 def test_lone_surrogates_are_kept():

@@ -14,6 +14,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 from lightning_prof.engine import background
 from lightning_prof.report.gpu import Sensors
 from tests.callbacks.test_device_time import OnDevice
+from tests.processes import run_script
 from tests.toys import loader, merged_from, profile
 
 HEAT = 0x20
@@ -103,3 +104,16 @@ def test_on_a_real_gpu():
     report = on_gpu(LambdaCallback(on_train_epoch_end=lambda *_: time.sleep(1.5)), steps=40)
     sensors = report.gpu.sensors
     assert (sensors.power_w > 10, 0 < sensors.clock_mhz <= sensors.max_clock_mhz, report.warnings) == (True, True, [])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("switch", "uses_tf32"), [("fp32_precision = 'tf32'", True), ("allow_tf32 = False", False)])
+def test_tf32_is_read_whichever_switch_a_script_has_set(switch, uses_tf32):
+    source = f"""
+        import torch
+        from lightning_prof.hardware.device import products_use_tf32
+
+        torch.backends.cuda.matmul.{switch}
+        print(products_use_tf32())
+    """
+    assert run_script(source).stdout.strip() == str(uses_tf32)

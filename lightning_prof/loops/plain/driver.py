@@ -81,7 +81,7 @@ class PlainDriver:
         run.start()
         self._undo.enter_context(following(run.timeline.recorder, self))
         self._undo.enter_context(installed((*LOOP_HOOKS, *SAVING_HOOKS), run.guard))
-        run.guard.call(_JOB, self._wrap_writers)
+        run.guard.call("timing the loggers", self._wrap_writers)
         if self._is_script:  # it has no `iterations`, and its first rollout belongs to its first epoch
             self._tracker.epochs.pass_begins(None)
 
@@ -105,7 +105,7 @@ class PlainDriver:
             return
         if isinstance(error, SystemExit) and not error.code:
             error = None
-        position = self._position_of(error)
+        position = run.guard.ask(_JOB, partial(self._position_of, error), None)
         self.on_event("settle", error)
         self._undo.close()
         if not run.finish(error, at=position):
@@ -158,7 +158,8 @@ class PlainDriver:
             return
         self._is_busy = True
         try:
-            guard.call(_JOB, handler, *args)
+            if not guard.call(_JOB, handler, *args):
+                self.run.give_up()
         finally:
             self._is_busy = False
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, nullcontext
 from functools import partial
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 from lightning_prof._errors import Guard
 from lightning_prof._origins import is_a
@@ -25,6 +25,7 @@ from lightning_prof.recording.marks import Mark, automatic_phase, phase
 from lightning_prof.recording.recorder import Recorder
 from lightning_prof.report.schema import Status
 
+_Answer = TypeVar("_Answer")
 _JOB = "following the Trainer"
 _HOOK_PREFIX = {"fit": "on_train", "validate": "on_validation", "test": "on_test", "predict": "on_predict"}
 _FETCHES = {
@@ -86,8 +87,23 @@ class TrainerDriver:
         self.run.set_up()
         self.run.save_running()
 
+    def _follow(self, function: Callable[..., object], *args: Any) -> bool:
+        """Call one of our own functions, and return whether it succeeded. After a fault nothing more is followed."""
+        if _JOB in self._guard.warnings:
+            return False
+        if self._guard.call(_JOB, function, *args):
+            return True
+        self._profiler.contexts.clear()
+        self.run.give_up()
+        return False
+
+    def _ask(self, question: Callable[[], _Answer], otherwise: _Answer) -> _Answer:
+        answers = [otherwise]
+        self._follow(lambda: answers.append(question()))
+        return answers[-1]
+
     def _may_start(self) -> bool:
-        return self._is_our_loop() and not self.run.has_started and _JOB not in self._guard.warnings
+        return self._is_our_loop() and not self.run.has_started
 
     def _start(self) -> None:
         self._steps_fetch = steps_fetch_their_own_batches(self._trainer)
@@ -108,14 +124,14 @@ class TrainerDriver:
             if mark is not None and top_of(mark) != "rollout":
                 return None
             self._standby.step_aside()
-            if not self._guard.call(_JOB, self._start):
+            if not self._follow(self._start):
                 return None
             until_set_up.enter_context(automatic_phase("gradient/data/start"))
             return self._timeline.recorder
 
         def wrapped(*args: Any, **kwargs: Any) -> Any:
             with ExitStack() as until_set_up:
-                if self._guard.ask(_JOB, self._may_start, False):
+                if self._ask(self._may_start, False):
                     self._standby.listen_until(partial(start, until_set_up))
                     until_set_up.callback(self._standby.step_aside)
                     if detects_envs(self._callbacks):
@@ -179,7 +195,7 @@ class TrainerDriver:
         self._attach(bound(chosen, wrapping(decorate)))
 
     def _guarded(self, function: Callable[[], object]) -> Callable[[], object]:
-        return partial(self._guard.call, _JOB, function)
+        return partial(self._follow, function)
 
     def _attach_hooks(self) -> None:
         time_loggers(self._trainer.loggers, self._patches, self._guard)
@@ -222,13 +238,14 @@ class TrainerDriver:
     # Actions
 
     def _context_of(self, action_name: str) -> Context:
-        return self._guard.ask(_JOB, partial(self._classify, action_name), cast(Context, _UNTIMED))
+        if action_name.startswith("[LightningModule]") and action_name.endswith(".teardown"):
+            # This is not followed but guarded alone, since a run that has had a fault must end too.
+            return cast(Context, _Calls(partial(self._guard.call, "ending the run", self.close), _UNTIMED.__exit__))
+        return self._ask(partial(self._classify, action_name), cast(Context, _UNTIMED))
 
     def _classify(self, action_name: str) -> Context:
         kind, _, rest = action_name.partition("]")
         owner, _, hook = rest.rpartition(".")  # a callback's state key may hold dots
-        if kind == "[LightningModule" and hook == "teardown":
-            return self._preceded(_UNTIMED, self.close)
         if hook == f"{_HOOK_PREFIX[self._stage]}_start" and self._may_start():
             self._start()
         if hook in _SET_UP_HOOKS and not self.run.has_started:
@@ -299,11 +316,11 @@ class TrainerDriver:
 
     def evaluation_batch_done(self, batch: Any) -> None:
         if self._stage != "fit" and self._timeline.recording:
-            self._guard.call(_JOB, self._timeline.batch_done, batch)
+            self._follow(self._timeline.batch_done, batch)
 
     def _is_accumulating(self) -> bool:
         return bool(self._trainer.lightning_module.automatic_optimization and self._epoch_loop._should_accumulate())
 
     def _batches_ended(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is None and self._timeline.recording:
-            self._guard.call(_JOB, self._timeline.end_step)
+            self._follow(self._timeline.end_step)
