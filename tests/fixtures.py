@@ -14,7 +14,7 @@ import torch
 from lightning.fabric.utilities import registry
 
 from lightning_prof._threads import own_threads
-from lightning_prof.collectors import cpu
+from lightning_prof.collectors import process
 from lightning_prof.collectors.memory import objects
 from lightning_prof.engine import history, output
 from lightning_prof.engine import run as engine
@@ -88,7 +88,7 @@ def _draws_figures_only_where_asked(request, monkeypatch):
 @pytest.fixture(autouse=True)
 def _never_queues_for_a_cpu(monkeypatch):
     """The tests compete with each other. Those that are about contention start a process of their own."""
-    monkeypatch.setattr(cpu, "queued_seconds", lambda native_id: 0.0)
+    monkeypatch.setattr(process, "queued_seconds", lambda native_id: 0.0)
 
 
 @pytest.fixture(autouse=True)

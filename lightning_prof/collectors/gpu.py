@@ -10,7 +10,7 @@ from lightning_prof._phases import OWN_WORK
 from lightning_prof.collectors.base import Collector, Section
 from lightning_prof.hardware.device import CudaDevice
 from lightning_prof.hardware.nvml import GpuSensors, NvmlError
-from lightning_prof.recording.device_queue import Exposure
+from lightning_prof.recording.device_timeline import Exposure
 from lightning_prof.recording.timeline import Timeline
 from lightning_prof.report.gpu import GpuUse, Sensors
 from lightning_prof.report.schema import Report

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from lightning_prof._errors import is_consequence
 from lightning_prof._phases import OWN_WORK, RANK_WAIT, STARTUP, top_of
 from lightning_prof.collectors.base import Collector, Section
-from lightning_prof.collectors.distributed.flight_recorder import unfinished_collective
+from lightning_prof.collectors.ranks import unfinished_collective
 from lightning_prof.recording.timeline import Timeline
 from lightning_prof.report.ranks import Hang
 from lightning_prof.report.schema import Report

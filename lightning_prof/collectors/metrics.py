@@ -1,19 +1,26 @@
-"""The logger metrics of steps and phases."""
+"""The logger metrics of steps, phases and counters, and the counters' section of the report."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from lightning_prof._phases import parent_of
-from lightning_prof.collectors.base import Collector
+from lightning_prof.collectors.base import Collector, Section
+from lightning_prof.recording import counters
+from lightning_prof.recording.counters import Counters
 from lightning_prof.recording.ledger import Work
-from lightning_prof.recording.rows import minus
+from lightning_prof.recording.recorder import Recorder
 from lightning_prof.recording.timeline import Timeline
+from lightning_prof.recording.tree import minus
+from lightning_prof.report.rollouts import Count
+from lightning_prof.report.schema import Report
 
 _MAX_GRADIENT_METRICS = 16
 
 
 @dataclass
 class PhaseMetrics(Collector):
+    """Sends the phases' shares, and the parts of a step, to the loggers."""
+
     job = "logging phase shares"
 
     timeline: Timeline
@@ -39,6 +46,8 @@ class PhaseMetrics(Collector):
 
 @dataclass
 class StepMetrics(Collector):
+    """Sends the step time to the loggers."""
+
     job = "logging step times"
 
     timeline: Timeline
@@ -59,3 +68,39 @@ class StepMetrics(Collector):
         for name, count in (("prof/samples_per_s", work.samples), ("prof/tokens_per_s", work.tokens)):
             if count and work.step_s > unseen_s:
                 metrics[name] = count * self.batches_a_step() / (work.step_s - unseen_s)
+
+
+@dataclass
+class Counts(Collector):
+    """Reports what `count` has added up, and sends it to the loggers."""
+
+    job = "counting"
+
+    recorder: Recorder
+    counters: Counters
+    _logged: dict[str, float] = field(default_factory=dict)
+    _logged_at: float | None = None
+
+    def start(self) -> None:
+        self.recorder.counters = self.counters
+        counters.recording.append(self.counters)
+
+    def stop(self, error: BaseException | None) -> None:
+        self.recorder.counters = None
+        if self.counters in counters.recording:
+            counters.recording.remove(self.counters)
+
+    def add_metrics(self, metrics: dict[str, float]) -> None:
+        totals, now = self.counters.totals(), self.recorder.last
+        elapsed_s = now - (self.recorder.started if self._logged_at is None else self._logged_at)
+        if elapsed_s > 0:
+            for name, total in totals.items():
+                metrics[f"prof/counts/{name}"] = total
+                metrics[f"prof/counts/{name}_per_s"] = (total - self._logged.get(name, 0)) / elapsed_s
+        self._logged, self._logged_at = totals, now
+
+    def section(self, times: Report) -> Section:
+        counts = {}
+        for name, total in self.counters.totals().items():
+            counts[name] = Count(total, total / times.wall_s if times.wall_s else None)
+        return {"counts": counts}

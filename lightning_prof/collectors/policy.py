@@ -14,9 +14,8 @@ from torch.utils.hooks import RemovableHandle
 from lightning_prof._errors import Guard
 from lightning_prof._phases import ORACLE_PATTERN, top_of
 from lightning_prof.recording.ledger import Span
-from lightning_prof.recording.listeners import Listener
 from lightning_prof.recording.marks import this_thread
-from lightning_prof.recording.recorder import Recorder
+from lightning_prof.recording.recorder import Listener, Recorder
 from lightning_prof.recording.tree import Node
 from lightning_prof.report.lines import Place
 from lightning_prof.sampler.places import calling_place

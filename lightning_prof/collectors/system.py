@@ -11,8 +11,8 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from lightning_prof.collectors.base import NEVER, Collector, Model, Section
-from lightning_prof.collectors.distributed.sharing import ranks_per_batch
 from lightning_prof.collectors.optimizers import dense_embedding, learning_rate, unfused_optimizer
+from lightning_prof.collectors.ranks import ranks_per_batch
 from lightning_prof.hardware.device import CudaDevice, Device
 from lightning_prof.hardware.host import usable_cpus
 from lightning_prof.report.schema import Report

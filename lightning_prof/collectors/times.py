@@ -7,9 +7,8 @@ from lightning_prof._phases import OWN_WORK, WAITING_FOR_RANKS, is_within, paren
 from lightning_prof.analysis import thresholds
 from lightning_prof.recording.ledger import Ledger, Span
 from lightning_prof.recording.recorder import Recorder
-from lightning_prof.recording.rows import plus
-from lightning_prof.recording.series import Series
-from lightning_prof.recording.tree import PhaseTree
+from lightning_prof.recording.statistics import Series
+from lightning_prof.recording.tree import PhaseTree, plus
 from lightning_prof.report.schema import Report
 from lightning_prof.report.times import Block, Iterations, Phase, SlowStep, Stalls, Steps, StepWork
 

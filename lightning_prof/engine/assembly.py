@@ -16,23 +16,20 @@ from lightning_prof.collectors.captures.nvtx import NvtxCollector, PhaseRanges
 from lightning_prof.collectors.captures.torch_profiler import ProfilerSlot
 from lightning_prof.collectors.captures.trace import TraceCollector
 from lightning_prof.collectors.captures.window import Window, WindowCollector
-from lightning_prof.collectors.counts import Counts
-from lightning_prof.collectors.cpu import CpuWatch
 from lightning_prof.collectors.datasets import DatasetWatch
-from lightning_prof.collectors.debugging import DebugSettings
-from lightning_prof.collectors.distributed.waits import RankWaits
 from lightning_prof.collectors.extra_pass import FirstBatch
 from lightning_prof.collectors.flops import FlopCounter, Utilization
 from lightning_prof.collectors.gpu import GpuWatch
-from lightning_prof.collectors.interpreter import GarbageCollections, Recompiles
 from lightning_prof.collectors.lines.collector import Lines
 from lightning_prof.collectors.memory.audit import Autotuning, MemorySection, MemorySnapshot
 from lightning_prof.collectors.memory.breakdown import BackwardReadings, MemoryBreakdown
 from lightning_prof.collectors.memory.max_batch import MaxBatchSearch
 from lightning_prof.collectors.memory.phase_peaks import PhasePeaks
 from lightning_prof.collectors.methods import MarkedMethods
-from lightning_prof.collectors.metrics import PhaseMetrics, StepMetrics
-from lightning_prof.collectors.progress.time_left import TimeLeft
+from lightning_prof.collectors.metrics import Counts, PhaseMetrics, StepMetrics
+from lightning_prof.collectors.process import CpuWatch, DebugSettings, GarbageCollections, Recompiles
+from lightning_prof.collectors.progress import TimeLeft
+from lightning_prof.collectors.ranks import RankWaits
 from lightning_prof.collectors.rollouts import RolloutWatch
 from lightning_prof.collectors.system import SystemFacts
 from lightning_prof.collectors.throughput import SampleCount, TokenCount

@@ -9,8 +9,7 @@ from lightning_prof._errors import Guard
 from lightning_prof.collectors.base import Model
 from lightning_prof.collectors.captures.window import Updates
 from lightning_prof.collectors.extra_pass import Replay
-from lightning_prof.collectors.progress.goodput import Origin
-from lightning_prof.collectors.progress.time_left import Length
+from lightning_prof.collectors.progress import Length, Origin
 from lightning_prof.engine.job import Ranks
 from lightning_prof.report.schema import Stage
 from lightning_prof.report.system import Settings, System

@@ -17,8 +17,7 @@ from lightning_prof._storage import Folder, absolute
 from lightning_prof.analysis.liveness import as_killed, is_gone
 from lightning_prof.analysis.loading import saved_ranks, saved_report
 from lightning_prof.analysis.ranks.merge import Source, at_hand, merge_ranks
-from lightning_prof.engine.folders.archive import archive, restore
-from lightning_prof.engine.folders.ownership import FolderLock
+from lightning_prof.engine.folder import FolderLock, archive, restore
 from lightning_prof.engine.job import Ranks, job_name
 from lightning_prof.engine.ranks import ReportExchange
 from lightning_prof.hardware import host

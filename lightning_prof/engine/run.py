@@ -15,22 +15,19 @@ from lightning_prof.analysis.ranks.merge import summarize_rank
 from lightning_prof.collectors.base import NEVER, Collector, Dispatcher, add_sections
 from lightning_prof.collectors.captures.requested import RequestedCapture
 from lightning_prof.collectors.hangs import HangWatch
-from lightning_prof.collectors.progress.goodput import Goodput
+from lightning_prof.collectors.progress import Goodput
 from lightning_prof.collectors.system import SystemFacts
 from lightning_prof.collectors.times import summarize
 from lightning_prof.engine import history
 from lightning_prof.engine.assembly import Assembly
-from lightning_prof.engine.autosave import Autosave
-from lightning_prof.engine.background import BackgroundThread
+from lightning_prof.engine.background import Autosave, BackgroundThread, Requests
 from lightning_prof.engine.config import Config, Options
 from lightning_prof.engine.endings import failure_of, status_after
 from lightning_prof.engine.hang_notice import HangNotice
+from lightning_prof.engine.loggers import MetricWriter, WandbPublisher
 from lightning_prof.engine.loop import Loop
-from lightning_prof.engine.metrics import MetricWriter
 from lightning_prof.engine.output import Output
-from lightning_prof.engine.requests import Requests
 from lightning_prof.engine.standby import Standby
-from lightning_prof.engine.wandb_run import WandbPublisher
 from lightning_prof.hardware.device import open_device
 from lightning_prof.recording.recorder import Recorder
 from lightning_prof.recording.timeline import Timeline

@@ -5,9 +5,9 @@ from typing import TypeVar
 
 from lightning_prof._errors import Guard, InputError
 from lightning_prof.engine.config import Options
-from lightning_prof.recording.frames import Opener
 from lightning_prof.recording.marks import this_thread
 from lightning_prof.recording.recorder import Recorder
+from lightning_prof.recording.tree import Opener
 from lightning_prof.sampler.thread import JOB, Sampler
 
 START_JOB = "starting the profiler"

@@ -8,8 +8,8 @@ from torch.compiler import is_dynamo_compiling
 
 from lightning_prof._patches import Disposable, around
 from lightning_prof.hooks.installer import Hook, wrapping_in_subclasses
-from lightning_prof.recording.listeners import EnvWatch
 from lightning_prof.recording.marks import this_thread
+from lightning_prof.recording.recorder import EnvWatch
 
 _Call = tuple[EnvWatch, Any]  # the watch, and its own token
 

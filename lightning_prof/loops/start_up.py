@@ -5,7 +5,7 @@ import time
 
 from lightning_prof._imports import own_imports
 from lightning_prof.engine import history
-from lightning_prof.engine.folders.archive import bring_back, set_aside
+from lightning_prof.engine.folder import bring_back, set_aside
 from lightning_prof.engine.job import ranks_of_this_process
 from lightning_prof.report.schema import report_stem
 from lightning_prof.report.system import System

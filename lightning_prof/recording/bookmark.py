@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from lightning_prof._phases import is_within
 from lightning_prof.recording.recorder import Recorder
-from lightning_prof.recording.rows import minus
+from lightning_prof.recording.tree import minus
 
 
 class Bookmark:

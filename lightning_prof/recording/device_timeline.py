@@ -1,18 +1,19 @@
-"""The partition of a run's time as the CUDA stream saw it, from events that are read without waiting."""
+"""The partition of a run's time as the CUDA stream saw it, from events that are read without waiting.
+
+The events also show how far the device is behind the host, and so which of the host's time had queued work to hide
+behind.
+"""
 
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning_prof._phases import GRAPH_REPLAY
 from lightning_prof.hardware.device import CudaDevice, Device
-from lightning_prof.recording.device_queue import Exposure, Lag
 from lightning_prof.recording.ledger import Ledger, Span
-from lightning_prof.recording.listeners import Listener
-from lightning_prof.recording.recorder import Recorder
-from lightning_prof.recording.rows import plus
-from lightning_prof.recording.tree import Node
+from lightning_prof.recording.recorder import Listener, Recorder
+from lightning_prof.recording.tree import Node, plus
 
 _Edit = Callable[[list[float]], None]
 
@@ -26,6 +27,33 @@ _FINAL_WAIT_AFTER_ERROR_S = 1.0
 
 # A forked loader worker can abort if it frees an event. It never collects those that are reachable from here.
 _holding_events: set["DeviceTimeline"] = set()
+
+
+class Exposure(NamedTuple):
+    """Two rows, with seconds by phase."""
+
+    exposed: list[float]  # host time after the device had finished all that earlier phases gave it
+    backlog: list[float]  # the work that was still queued where such time ended
+
+
+class Lag:
+    """The time from an event's recording until the device reaches it.
+
+    Events give only differences of device time, so the lag is carried from one to the next. The two clocks drift apart,
+    which each query corrects: it shows that the device had reached an event by some time, or that it had not.
+    """
+
+    def __init__(self, recorded_at: float) -> None:
+        self._reached_at = recorded_at
+        self.not_reached_by = recorded_at
+
+    def advance(self, recorded_at: float, device_s: float, reached_by: float) -> tuple[float, float]:
+        """Go on to the next event, and give the exposed time and the backlog of the stretch that it ends."""
+        exposed_s = max(recorded_at - self._reached_at, 0.0)
+        self._reached_at = min(max(self._reached_at + device_s, recorded_at, self.not_reached_by), reached_by)
+        if not exposed_s:
+            return 0.0, 0.0
+        return min(exposed_s, device_s), max(device_s - exposed_s, 0.0)
 
 
 class DeviceWait(Listener):

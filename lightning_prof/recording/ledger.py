@@ -9,10 +9,8 @@ from collections import deque
 from dataclasses import dataclass
 from itertools import compress
 
-from lightning_prof.recording.distribution import Distribution
-from lightning_prof.recording.rows import minus, plus
-from lightning_prof.recording.series import Series, Stretch
-from lightning_prof.recording.tree import PhaseTree
+from lightning_prof.recording.statistics import Distribution, Series, Stretch
+from lightning_prof.recording.tree import PhaseTree, minus, plus
 from lightning_prof.report.lines import Place
 
 KEPT_STEPS = 200

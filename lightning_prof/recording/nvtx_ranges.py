@@ -4,7 +4,7 @@ from collections.abc import Callable
 from importlib.util import find_spec
 
 from lightning_prof._switches import switch
-from lightning_prof.recording.listeners import Listener
+from lightning_prof.recording.recorder import Listener
 from lightning_prof.recording.tree import Node
 
 CAPTURE_RANGE = "lightning_prof_capture"

@@ -3,20 +3,49 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from threading import RLock
-from typing import TypedDict
+from typing import Any, Protocol, TypedDict
 
 from lightning_prof._errors import Guard
 from lightning_prof._phases import top_of
 from lightning_prof._secrets import masked_text
 from lightning_prof.recording.counters import Counters
-from lightning_prof.recording.frames import Frame, Opener
 from lightning_prof.recording.ledger import Ledger, Span
-from lightning_prof.recording.listeners import EnvWatch, Listener
-from lightning_prof.recording.tree import Node, PhaseTree
+from lightning_prof.recording.tree import Frame, Node, Opener, PhaseTree
 
 MAX_DEPTH = 64
 _MAX_KEPT_FRAMES = 8192
 MAX_PHASE_SAMPLES = 512
+
+
+class Listener:
+    """Is told of each phase boundary, just before the host clock is read."""
+
+    job = "following phases"
+
+    def entered(self, node: Node) -> None:
+        pass
+
+    def left(self, node: Node) -> None:
+        pass
+
+    def cut(self, span: Span) -> None:
+        pass
+
+    def refiled(self, node: Node) -> None:
+        """The time since the last boundary belongs to `node`. The open phase goes on."""
+
+    def edit_row(self, edit: Callable[[list[float]], None]) -> None:
+        """A listener that keeps a row of its own must call `edit` on it, as it stands at this instant."""
+
+
+class EnvWatch(Protocol):
+    """Is told of each call of an environment's `step` and `reset`."""
+
+    def follows(self, name: str) -> bool: ...
+
+    def call_begins(self, name: str, envs: int) -> Any: ...
+
+    def call_ended(self, token: Any, result: Any, error: BaseException | None) -> None: ...
 
 
 class PhaseSample(TypedDict):

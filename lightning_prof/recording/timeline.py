@@ -8,8 +8,7 @@ from lightning_prof._errors import Guard
 from lightning_prof._phases import OWN_WORK
 from lightning_prof.hardware.device import CudaDevice, Device
 from lightning_prof.recording import autograd_thread
-from lightning_prof.recording.device_queue import Exposure
-from lightning_prof.recording.device_timeline import DeviceTimeline, DeviceWait
+from lightning_prof.recording.device_timeline import DeviceTimeline, DeviceWait, Exposure
 from lightning_prof.recording.ledger import Ledger, Span
 from lightning_prof.recording.marks import automatic_phase, this_thread
 from lightning_prof.recording.recorder import Recorder

@@ -1,7 +1,14 @@
-"""The phases that a run has met, and where a name is filed."""
+"""The phases that a run has met, where a name is filed, and the phases that are open on a thread.
+
+A *row* holds the self seconds of each phase, by the phase's index. An older row may be shorter.
+"""
+
+from itertools import zip_longest
+from operator import add
+from typing import Protocol
 
 from lightning_prof._errors import Guard
-from lightning_prof._phases import OWN_WORK, TOP_LEVEL, outside_steps, top_of
+from lightning_prof._phases import EVALUATION, OWN_WORK, TOP_LEVEL, outside_steps, top_of
 from lightning_prof._secrets import masked_text
 
 MAX_PHASES = 512
@@ -21,6 +28,8 @@ class Node:
 
 
 class PhaseTree:
+    """The phases that a run has met, in a tree of bounded size."""
+
     def __init__(self, stage: str, guard: Guard) -> None:
         self.stage = stage
         self._guard = guard
@@ -71,3 +80,44 @@ class PhaseTree:
             f"characters a path, so its time stays in {parent.path[:60]!r}. Keep step numbers and ids out of phase "
             "names, and pop each push.",
         )
+
+
+class Opener(Protocol):
+    """What opens a phase: a `with` block, a `range_push` or one of the loop's own actions."""
+
+    name: str
+    automatic: bool
+    pushed: bool
+    floating: bool  # it need not nest with the user's phases, as a plain loop's `forward` does not
+
+    def name_inside(self, node: Node) -> str: ...
+
+
+class Frame:
+    """An open phase, and the one that it interrupted. Frames are kept, so a loop finds each of its own in one step."""
+
+    __slots__ = ("depth", "evaluation", "excess", "index", "inner", "is_call", "node", "opener", "outer")
+
+    def __init__(self, node: Node, opener: Opener | None = None, outer: "Frame | None" = None) -> None:
+        self.node = node
+        self.index = node.index
+        self.opener = opener
+        self.outer = outer or self
+        self.depth: int = outer.depth + 1 if outer else 0
+        # The evaluation that this is part of. A hook inside one has a path of its own, which does not say so.
+        self.evaluation: str | None = outer.evaluation if outer else None
+        if top_of(node.path) in EVALUATION:
+            self.evaluation = top_of(node.path)
+        self.is_call = node is not self.outer.node  # a phase that is opened inside itself goes on
+        self.inner: dict[Opener, Frame] = {}
+        self.excess = 0  # a frame with no opener stands for all the phases opened past `MAX_DEPTH`
+
+
+def plus(*rows: list[float]) -> list[float]:
+    if len(rows) == 2 and len(rows[0]) == len(rows[1]):  # twice as fast
+        return list(map(add, *rows))
+    return list(map(sum, zip_longest(*rows, fillvalue=0.0)))
+
+
+def minus(first: list[float], second: list[float]) -> list[float]:
+    return [max(a - b, 0.0) for a, b in zip_longest(first, second, fillvalue=0.0)]

@@ -247,10 +247,10 @@ def test_kill_9_leaves_a_readable_report_or_none():
     script = """
         import os, signal, time
         from lightning_prof import ProfilerSuite
-        from lightning_prof.engine import autosave, background
+        from lightning_prof.engine import background
         from tests.toys import Toy, loader, trainer
 
-        autosave.SAVE_EVERY_S = background.PAUSE_S = 0
+        background.SAVE_EVERY_S = background.PAUSE_S = 0
         for run in range(12):
             if (child := os.fork()) == 0:
                 trainer(ProfilerSuite(dirpath=str(run)), max_epochs=10_000, limit_val_batches=0).fit(Toy(), loader())

@@ -18,11 +18,11 @@ from lightning_prof.collectors.captures.trace import TraceCollector
 from lightning_prof.collectors.captures.window import Window
 from lightning_prof.collectors.flops import Utilization
 from lightning_prof.collectors.hangs import HangWatch
-from lightning_prof.collectors.interpreter import GarbageCollections
 from lightning_prof.collectors.memory.audit import MemorySection
 from lightning_prof.collectors.memory.breakdown import MemoryBreakdown
 from lightning_prof.collectors.methods import MarkedMethods
 from lightning_prof.collectors.metrics import PhaseMetrics, StepMetrics
+from lightning_prof.collectors.process import GarbageCollections
 from lightning_prof.collectors.throughput import SampleCount, TokenCount
 from lightning_prof.collectors.times import summarize
 from lightning_prof.hardware.device import Device

@@ -17,11 +17,11 @@ SCRIPT = """
     import os, sys, time, torch
     from lightning.pytorch.loggers import CSVLogger
     from lightning_prof import ProfilerSuite, TraceCapture
-    from lightning_prof.engine import autosave, ranks
+    from lightning_prof.engine import background, ranks
     from tests.toys import Rows, Toy, trainer, weights
 
     strategy, case = sys.argv[1:]
-    autosave.SAVE_EVERY_S, ranks.WAIT_FOR_RANKS_S = (0.1, 2) if case.startswith("dies") else (60, 60)
+    background.SAVE_EVERY_S, ranks.WAIT_FOR_RANKS_S = (0.1, 2) if case.startswith("dies") else (60, 60)
 
     class SlowOnRankOne(Rows):
         def __getitem__(self, index):

@@ -14,7 +14,7 @@ import pytest
 from lightning_prof import ProfilerSuite, Report, profile
 from lightning_prof._errors import ProfilerWarning
 from lightning_prof.cli.main import main
-from lightning_prof.engine.autosave import Autosave
+from lightning_prof.engine.background import Autosave
 from lightning_prof.engine.job import job_name
 from lightning_prof.report import schema
 from lightning_prof.report.requests import Process

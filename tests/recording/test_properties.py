@@ -13,11 +13,10 @@ from hypothesis import strategies as st
 from lightning_prof._errors import Guard
 from lightning_prof.collectors.memory.peaks import Readings
 from lightning_prof.collectors.times import summarize
-from lightning_prof.recording.distribution import Distribution
 from lightning_prof.recording.ledger import Span
-from lightning_prof.recording.listeners import Listener
 from lightning_prof.recording.marks import Mark, clean_name, this_thread
-from lightning_prof.recording.recorder import Recorder
+from lightning_prof.recording.recorder import Listener, Recorder
+from lightning_prof.recording.statistics import Distribution
 from lightning_prof.report.reading import parse_report
 from lightning_prof.report.schema import to_json
 from tests.toys import Clock, assert_sound

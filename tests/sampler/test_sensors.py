@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 
 import lightning_prof
 from lightning_prof import Report
-from lightning_prof.collectors import cpu
+from lightning_prof.collectors import process
 from lightning_prof.hardware.threads import queued_seconds
 from lightning_prof.report.findings import Change
 from tests.analysis.planted import Job, fit, marked_line, rows, the_finding
@@ -131,7 +131,9 @@ def test_a_line_on_a_thread_that_training_waits_for():
 
 @on_linux
 def test_a_thread_that_hogs_the_gil_is_not_blamed_at_the_line_where_it_waits(monkeypatch):
-    monkeypatch.setattr(cpu, "queued_seconds", queued_seconds)  # or that time would be taken for waiting for the GIL
+    monkeypatch.setattr(
+        process, "queued_seconds", queued_seconds
+    )  # or that time would be taken for waiting for the GIL
 
     def hog():
         while not is_done.is_set():

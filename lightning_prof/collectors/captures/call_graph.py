@@ -12,7 +12,7 @@ from typing import Any
 from lightning_prof._origins import LIGHTNING, PROFILER, library_of
 from lightning_prof._phases import OWN_WORK
 from lightning_prof.collectors.captures.window import WindowCollector
-from lightning_prof.recording.listeners import Listener
+from lightning_prof.recording.recorder import Listener
 from lightning_prof.recording.tree import Node
 from lightning_prof.report.captures import Capture, Cost
 

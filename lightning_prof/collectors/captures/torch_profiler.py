@@ -14,7 +14,7 @@ from lightning_prof._errors import Guard
 from lightning_prof._patches import between
 from lightning_prof.hooks.installer import bound, installed, wrapping
 from lightning_prof.hooks.torch import OTHER_PROFILER_STARTS
-from lightning_prof.recording.listeners import Listener
+from lightning_prof.recording.recorder import Listener
 from lightning_prof.recording.tree import Node
 
 _PLAIN_NAME = re.compile(r"[\w /.#-]*", re.ASCII)

@@ -14,16 +14,15 @@ from lightning_prof._atomic import kept_readings
 from lightning_prof._phases import OWN_WORK, RANK_WAIT, STARTUP, is_steady
 from lightning_prof.collectors.base import NEVER, Collector, Section
 from lightning_prof.collectors.gpu import GpuWatch
-from lightning_prof.collectors.lines.idleness import find_segments
-from lightning_prof.collectors.lines.idleness_summary import add_idleness_to_lines, idleness_by_phase
+from lightning_prof.collectors.lines.idleness import add_idleness_to_lines, find_segments, idleness_by_phase
 from lightning_prof.collectors.lines.summary import costliest_lines, fitted, judgements_of, summarize_samples
 from lightning_prof.collectors.lines.tally import Key, Tally, tally_for
 from lightning_prof.hooks.installer import installed
 from lightning_prof.hooks.python import WORKER_HOOKS
 from lightning_prof.recording.ledger import Span
 from lightning_prof.recording.recorder import MAX_PHASE_SAMPLES, PhaseSample
-from lightning_prof.recording.rows import plus
 from lightning_prof.recording.timeline import Timeline
+from lightning_prof.recording.tree import plus
 from lightning_prof.report.lines import Line, Place, Samples
 from lightning_prof.report.schema import Report
 from lightning_prof.report.times import SlowStep

@@ -12,9 +12,14 @@ from typing import Literal
 
 from lightning_prof._phases import OWN_WORK, is_steady, leaf_of
 from lightning_prof.collectors.lines.tally import Key, Tally
+from lightning_prof.report.gpu import Idleness, Sensors
+from lightning_prof.report.lines import Line
+from lightning_prof.report.schema import Report
+from lightning_prof.report.shares import steady_total
 
 _KEEPS_UP = 0.15  # with a backlog below this share of the host's time, the GPU finishes work as it comes
 _HOST_BOUND = 0.05  # a host that waits for less of its time than this sets the pace
+_LEAST_READINGS = 5
 
 
 @dataclass
@@ -134,3 +139,53 @@ def _drain(run: list[Segment], queued_s: float, pace: float) -> float:
         queued_s += segment.seconds * (pace if segment.role == "launch" else 0.0) - segment.seconds
         segment.idle_s, queued_s = max(-queued_s, 0.0), max(queued_s, 0.0)
     return queued_s
+
+
+def idleness_by_phase(
+    times: Report, sensors: Sensors | None, by_phase: dict[str, list[Segment]]
+) -> dict[str, Idleness]:
+    """Call this first: it also scales the segments down to what the sensors allow."""
+    _bound_by_sensors(
+        [segment for phase in by_phase.values() for segment in phase], sensors, steady_total(times.phases)
+    )
+    return {path: _summed(segments) for path, segments in by_phase.items()}
+
+
+def add_idleness_to_lines(lines: list[Line], by_phase: dict[str, list[Segment]]) -> None:
+    by_line: dict[object, list[Segment]] = defaultdict(list)
+    for segments in by_phase.values():
+        for segment in segments:
+            key = segment.key
+            if key is not None:
+                by_line[key.phase, key.where, key.site.place, key.site.kind == "garbage"].append(segment)
+    for line in lines:
+        own = by_line.get((line.phase, line.where, line.place, line.kind == "garbage"))
+        if own:
+            total = _summed(own)
+            line.idle_s, line.sync_s, line.copy_s = total.idle_s, total.sync_s, total.copy_s
+
+
+def _bound_by_sensors(segments: list[Segment], sensors: Sensors | None, seconds: float) -> None:
+    """Events cannot see how long short kernels take, but the GPU is idle for no longer than NVML says."""
+    idle_s = sum(segment.idle_s for segment in segments)
+    if idle_s and sensors and sensors.utilization is not None and sensors.readings >= _LEAST_READINGS:
+        factor = min((1 - sensors.utilization) * seconds / idle_s, 1.0)
+        for segment in segments:
+            segment.idle_s *= factor
+
+
+def _summed(segments: list[Segment]) -> Idleness:
+    result = Idleness()
+    for segment in segments:
+        result.idle_s += segment.idle_s
+        result.sync_s += segment.sync_s
+        result.copy_s += segment.copy_s
+        if segment.role == "launch":
+            result.launching_s += segment.idle_s
+        if segment.key is None:
+            continue
+        if segment.key.where != "main" or segment.key.site.kind == "worker":
+            result.workers_s += segment.idle_s
+        if segment.key.site.kind == "garbage":
+            result.garbage_s += segment.idle_s
+    return result

@@ -12,8 +12,7 @@ from lightning_prof.collectors.memory.max_batch import MaxBatchSearch
 from lightning_prof.collectors.memory.peaks import HIDES_THE_PEAK
 from lightning_prof.collectors.memory.phase_peaks import PhasePeaks
 from lightning_prof.hardware.device import CudaDevice, Device, cudnn_autotunes, is_convolution
-from lightning_prof.recording.listeners import Listener
-from lightning_prof.recording.recorder import Recorder
+from lightning_prof.recording.recorder import Listener, Recorder
 from lightning_prof.recording.tree import Node
 from lightning_prof.report.memory import Memory
 from lightning_prof.report.schema import Report

@@ -22,8 +22,7 @@ from lightning_prof.collectors.memory.leaks import (
 from lightning_prof.collectors.memory.sampler import MemorySampler
 from lightning_prof.hardware.device import Device
 from lightning_prof.hardware.host import HostCounters
-from lightning_prof.recording.listeners import Listener
-from lightning_prof.recording.recorder import Recorder
+from lightning_prof.recording.recorder import Listener, Recorder
 from lightning_prof.recording.timeline import Timeline
 from lightning_prof.recording.tree import Node
 from lightning_prof.report.memory import Holder, Memory

@@ -14,7 +14,7 @@ from lightning_prof.collectors.captures.torch_profiler import ProfilerSlot, befo
 from lightning_prof.collectors.memory.breakdown import MemoryBreakdown
 from lightning_prof.collectors.memory.sampler import MemorySampler
 from lightning_prof.recording.ledger import Span
-from lightning_prof.recording.listeners import Listener
+from lightning_prof.recording.recorder import Listener
 from lightning_prof.recording.timeline import Timeline
 from lightning_prof.recording.tree import Node
 from lightning_prof.report.memory import Memory

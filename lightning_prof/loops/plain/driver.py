@@ -20,10 +20,9 @@ from lightning_prof._origins import is_a
 from lightning_prof._patches import Patches, between
 from lightning_prof._report import Report
 from lightning_prof.engine.config import Options
-from lightning_prof.engine.metrics import time_loggers
+from lightning_prof.engine.loggers import open_wandb_rows, time_loggers
 from lightning_prof.engine.run import Position, Run
 from lightning_prof.engine.standby import Standby
-from lightning_prof.engine.wandb_rows import open_wandb_rows
 from lightning_prof.hardware.device import is_accelerator
 from lightning_prof.hooks.events import following
 from lightning_prof.hooks.huggingface import SAVING_HOOKS

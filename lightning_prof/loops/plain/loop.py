@@ -12,20 +12,20 @@ from lightning_prof._errors import Guard
 from lightning_prof._origins import folders_of_libraries, home_of, is_a
 from lightning_prof.collectors.extra_pass import Replay
 from lightning_prof.collectors.optimizers import parameters_of
-from lightning_prof.collectors.progress.goodput import Origin
-from lightning_prof.collectors.progress.time_left import Length
+from lightning_prof.collectors.progress import Length, Origin
 from lightning_prof.engine.job import ranks_of_this_process
-from lightning_prof.engine.wandb_rows import WandbRows, with_wandb_rows
+from lightning_prof.engine.loggers import WandbRows, with_wandb_rows
 from lightning_prof.hardware.device import device_in_use
 from lightning_prof.hooks.huggingface import saving_and_validation_intervals, trainer_classes
 from lightning_prof.loops.plain.model import (
     PARALLEL_WRAPPERS,
+    objects_in_reach,
     precision_of,
     trained_modules,
     updates_in_state,
+    uses_torch,
     wrappers_of,
 )
-from lightning_prof.loops.plain.reach import objects_in_reach, uses_torch
 from lightning_prof.loops.plain.replay import PlainReplay
 from lightning_prof.loops.plain.steps import StepTracker
 from lightning_prof.report.schema import Stage

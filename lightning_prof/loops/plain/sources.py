@@ -1,4 +1,4 @@
-"""Where a plain loop's batches come from."""
+"""Where a plain loop's batches come from, and what the passes over them mean for validation and for epochs."""
 
 import weakref
 from collections import deque
@@ -6,9 +6,13 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader
 
+from lightning_prof.collectors.progress import Length
+from lightning_prof.recording.bookmark import Bookmark
 from lightning_prof.recording.ledger import Span
+from lightning_prof.recording.timeline import Timeline
 
 _MOST_BATCHES_AHEAD = 4096
 
@@ -46,3 +50,91 @@ class Source:
     trains_without_gradients: bool = False
     # The sizes of batches that no backward pass has used yet. Accelerate and transformers fetch ahead.
     ahead: deque[Span] = field(default_factory=lambda: deque(maxlen=_MOST_BATCHES_AHEAD))
+
+
+class LastBatch:
+    """Finds where validation ends, which can be after its loader has run out.
+
+    A loader that fetches ahead, as Accelerate's does, runs out before its last batch is used. Validation then lasts
+    until the end of the next `no_grad` block.
+    """
+
+    def __init__(self, timeline: Timeline) -> None:
+        self._timeline = timeline
+        self._has_block_ended = False  # since the latest batch
+        self._is_ahead = False
+        self._ran_out: tuple[Bookmark, Span] | None = None
+
+    def batch_fetched(self, source: Source) -> None:
+        if source.batches == 2:
+            self._is_ahead = not self._has_block_ended
+        self._has_block_ended, self._ran_out = False, None
+
+    def loader_ran_out(self, source: Source) -> None:
+        if source.batches > 1:
+            is_unused = self._is_ahead and self._has_block_ended
+        else:
+            is_unused = not self._has_block_ended
+        if is_unused or not torch.is_grad_enabled():
+            self._ran_out = Bookmark(self._timeline.recorder), self._timeline.span
+
+    def block_ended(self) -> None:
+        if self._ran_out is not None and self._ran_out[1] is self._timeline.span:
+            for path in ("other", "gradient/forward"):
+                self._ran_out[0].refile(path, "validation/forward")
+        self._has_block_ended, self._ran_out = True, None
+
+    def training_goes_on(self) -> None:
+        self._ran_out = None
+
+
+class Epochs:
+    """Counts epochs: the items of `iterations` or, without that, the passes over the training loader."""
+
+    def __init__(self, timeline: Timeline) -> None:
+        self.count = 0
+        self.source: Source | None = None  # the latest pass over the training loader
+        self._timeline = timeline
+        self._has_iterations = False
+        self._iterations_left = 0  # the open one included; 0 where that is not known
+        self._began_at_step = 0
+        self._epoch_steps: int | None = None
+
+    def is_training_loader(self, source: Source) -> bool:
+        return (
+            self.source is not None and source.loader is not None and source.loader.is_same_loader(self.source.loader)
+        )
+
+    def pass_begins(self, source: Source | None) -> None:
+        """A pass that trained on nothing, or was only `next(iter(loader))`, leaves its epoch to this one."""
+        earlier, self.source = self.source, source
+        was_no_epoch = earlier is None or not earlier.trains or (earlier.batches <= 1 and not earlier.is_explicit)
+        if not self._has_iterations and not (self.count and was_no_epoch):
+            self._timeline.turn_epoch(self.count)
+            self.count += 1
+
+    def pass_trains(self, source: Source) -> None:
+        """A loader that is made anew for each epoch is known for the training loader only now."""
+        if self.source is None or (self.source.has_ended and self.source is not source):
+            self.pass_begins(source)
+
+    def pass_is_exhausted(self, source: Source) -> None:
+        if source is self.source and not self._has_iterations:
+            self._timeline.span.completes_epoch = True
+
+    def iteration_begins(self, left: int) -> None:
+        steps_done = self._timeline.steps_done
+        self._epoch_steps = steps_done - self._began_at_step if self._has_iterations else None
+        self._iterations_left, self._began_at_step = left, steps_done
+        if not self._has_iterations:
+            self.count = 0
+        self._has_iterations = True
+        self._timeline.begin_epoch(self.count)
+        self.count += 1
+
+    def length(self, steps_done: int) -> Length:
+        """The iterations to come are taken to be as long as the last one. A loader is never asked for its length."""
+        if not self._iterations_left or not self._epoch_steps:
+            return Length()
+        in_this_one = max(self._began_at_step + self._epoch_steps - steps_done, 0)
+        return Length(in_this_one + (self._iterations_left - 1) * self._epoch_steps, self._epoch_steps)

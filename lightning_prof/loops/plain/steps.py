@@ -12,9 +12,7 @@ from typing import Any
 import torch
 
 from lightning_prof._phases import GRAPH_REPLAY, outside_steps, top_of
-from lightning_prof.loops.plain.epochs import Epochs
-from lightning_prof.loops.plain.last_batch import LastBatch
-from lightning_prof.loops.plain.sources import LoaderFacts, Source
+from lightning_prof.loops.plain.sources import Epochs, LastBatch, LoaderFacts, Source
 from lightning_prof.recording.bookmark import Bookmark
 from lightning_prof.recording.ledger import Span
 from lightning_prof.recording.marks import Mark

@@ -8,7 +8,7 @@ from lightning_prof._errors import Guard
 from lightning_prof.engine import run as engine
 from lightning_prof.engine.config import Options, first_given
 from lightning_prof.engine.endings import save_early_failure
-from lightning_prof.engine.folders.archive import set_aside
+from lightning_prof.engine.folder import set_aside
 from lightning_prof.engine.standby import Standby
 from lightning_prof.loops.trainer.loop import TrainerLoop
 from lightning_prof.report.schema import report_stem

@@ -12,7 +12,7 @@ from lightning_prof._phases import STAGE_PHASE, top_of
 from lightning_prof._report import Report
 from lightning_prof.engine import run as engine
 from lightning_prof.engine.config import Options, detects_envs
-from lightning_prof.engine.metrics import time_loggers
+from lightning_prof.engine.loggers import time_loggers
 from lightning_prof.engine.run import Run
 from lightning_prof.engine.standby import Standby
 from lightning_prof.hooks import lightning as hooks

@@ -11,16 +11,19 @@ from torch import Tensor, nn
 from lightning_prof._errors import Guard
 from lightning_prof._origins import home_of, is_a
 from lightning_prof.collectors.extra_pass import Replay
-from lightning_prof.collectors.progress.goodput import Origin
-from lightning_prof.collectors.progress.time_left import Length
+from lightning_prof.collectors.progress import Length, Origin
 from lightning_prof.engine.config import Options
 from lightning_prof.engine.job import Ranks
-from lightning_prof.engine.wandb_rows import with_wandb_rows
+from lightning_prof.engine.loggers import with_wandb_rows
 from lightning_prof.loops.trainer.hooks import overrides
-from lightning_prof.loops.trainer.hparams import largest_hparam, small_hparams
-from lightning_prof.loops.trainer.intervals import checkpoint_intervals, validation_interval
 from lightning_prof.loops.trainer.progress import length_of_evaluation, length_of_fit, origin_of
 from lightning_prof.loops.trainer.replay import TrainerReplay
+from lightning_prof.loops.trainer.settings import (
+    checkpoint_intervals,
+    largest_hparam,
+    small_hparams,
+    validation_interval,
+)
 from lightning_prof.report.schema import Stage
 from lightning_prof.report.system import Settings, System
 

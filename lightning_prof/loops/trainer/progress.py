@@ -5,8 +5,7 @@ import os
 from typing import Any
 
 from lightning_prof._origins import is_a
-from lightning_prof.collectors.progress.goodput import Origin
-from lightning_prof.collectors.progress.time_left import Length
+from lightning_prof.collectors.progress import Length, Origin
 
 
 def length_of_evaluation(loop: Any, steps_done: int) -> Length:

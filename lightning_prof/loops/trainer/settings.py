@@ -1,9 +1,10 @@
-"""Reads a module's saved hyperparameters: the small ones, and the one that is slow to save."""
+"""Reads what the user has set: a module's saved hyperparameters, and how often the Trainer saves and validates."""
 
 import linecache
 import sys
 from argparse import Namespace
 from collections.abc import Iterable, Iterator, Mapping
+from datetime import timedelta
 from itertools import islice
 from typing import Any
 
@@ -18,6 +19,7 @@ _CONTAINERS = (list, tuple, dict, set)
 _LARGE = 1000  # items
 _MOST_KEPT, _DEEPEST, _LONGEST_TEXT = 64, 4, 100
 _LARGEST = 1e18
+_OF_A_CHECKPOINT = ("every_n_train_steps", "train_time_interval", "every_n_epochs")
 
 
 def _size(value: object, depth: int = 2) -> int:
@@ -85,3 +87,25 @@ def _is_small(value: object) -> bool:
     if isinstance(value, str):
         return len(value) <= _LONGEST_TEXT
     return isinstance(value, int | float) and abs(value) < _LARGEST
+
+
+def checkpoint_intervals(trainer: Any) -> list[str]:
+    intervals = []
+    for callback in trainer.checkpoint_callbacks:
+        for name in _OF_A_CHECKPOINT:
+            value = getattr(callback, f"_{name}", None)
+            if value:
+                intervals.append(f"{name}={value}")
+    return list(dict.fromkeys(intervals))
+
+
+def validation_interval(trainer: Any) -> str | None:
+    if not trainer.enable_validation:
+        return None
+    seconds = getattr(trainer, "_val_check_time_interval", None)  # recent versions take a time too
+    if seconds:
+        return f"val_check_interval={timedelta(seconds=seconds)}"
+    interval = trainer.val_check_interval
+    if isinstance(interval, float) and interval == 1:  # a float is a share of an epoch, and an int counts batches
+        return f"check_val_every_n_epoch={trainer.check_val_every_n_epoch}"
+    return f"val_check_interval={interval}"

@@ -1,15 +1,18 @@
-"""Gives a folder's reports to one job at a time.
+"""The report's folder: which job owns it, and how an earlier run's files move to `previous/N/` and back.
 
 Each of the owner's processes holds a shared lock on a hidden file there, which has the job's name in it. The system
 drops a lock when its process dies, so a killed job blocks nobody. A folder that has no locks, as at a URL or on
 Windows, counts as free.
+
+The ranks of a plain loop do not wait for each other, so they may archive in any order, or at the same time.
 """
 
 import errno
 import os
+import re
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from lightning_prof._storage import Folder
@@ -116,3 +119,60 @@ def _wait_for_turn(descriptor: int) -> None:
         if time.monotonic() > deadline:
             raise TimeoutError
         time.sleep(0.005)
+
+
+def archive(folder: Folder, stem: str, choose: Callable[[set[str]], set[str]] = set) -> str | None:
+    """Move those of the files named after `stem` that `choose` returns. Return where they went, if there were any."""
+    pattern = _files_of(stem)
+    # Rank 0's reports move last. So while a subfolder lacks them, another rank is still filling it.
+    last = {f"{stem}.json", f"{stem}-rank0.json"}
+    number = max((int(name) for name in folder.names("previous") if name.isdecimal()), default=0)
+    moved = set(folder.names(f"previous/{number}"))
+    names = choose(set(filter(pattern.fullmatch, folder.names())))
+    if not number or moved & (names | last) or not all(map(pattern.fullmatch, moved)):
+        number += 1
+    for name in sorted(names, key=last.__contains__):
+        # Another rank may have moved it meanwhile, and even have saved its new report there.
+        target = f"previous/{number}/{name}"
+        with suppress(FileNotFoundError):
+            if not folder.is_file(target):
+                folder.move(name, target)
+    return f"previous/{number}" if names else None
+
+
+def set_aside(location: str, stem: str) -> str | None:
+    """Archive the folder's run before a new one is ready, since a process can be killed at any moment until then."""
+    if "://" in location:  # fsspec would load sooner than it does without us
+        return None
+    folder = Folder(location)
+    if not has_run(folder, stem):
+        return None
+    with FolderLock(folder, stem).looking() as is_free:
+        return archive(folder, stem) if is_free else None
+
+
+def bring_back(location: str, stem: str, subfolder: str) -> None:
+    """Undo `set_aside`, unless a job has taken the folder since."""
+    folder = Folder(location)
+    with FolderLock(folder, stem).looking() as is_free:
+        if is_free:
+            restore(folder, stem, subfolder)
+
+
+def restore(folder: Folder, stem: str, subfolder: str) -> None:
+    """Bring back what `archive` moved to `subfolder`, unless another run has come since."""
+    if has_run(folder, stem):
+        return
+    for name in filter(_files_of(stem).fullmatch, folder.names(subfolder)):
+        folder.move(f"{subfolder}/{name}", name)
+    folder.remove_if_empty(subfolder)
+    folder.remove_if_empty("previous")
+
+
+def has_run(folder: Folder, stem: str) -> bool:
+    """Whether a run has left any of the files named after `stem` there."""
+    return any(map(_files_of(stem).fullmatch, folder.names()))
+
+
+def _files_of(stem: str) -> re.Pattern[str]:
+    return re.compile(rf"{stem}((-rank\d+)?\.json|\.html|-files|-inner)")

@@ -1,0 +1,183 @@
+"""What slows a process whatever its code: too little CPU, garbage collection, recompilation and debugging aids."""
+
+import os
+import sys
+import threading
+import time
+import tracemalloc
+from collections.abc import Iterator
+from dataclasses import astuple, dataclass, field
+from typing import Any
+
+import torch
+
+from lightning_prof._secrets import masked_text
+from lightning_prof.collectors.base import NEVER, Collector, Section
+from lightning_prof.hardware.host import cpus_per_rank
+from lightning_prof.hardware.threads import cpu_seconds, queued_seconds
+from lightning_prof.recording.timeline import Timeline
+from lightning_prof.report.schema import Report
+from lightning_prof.report.times import CpuUse, Recompile
+from lightning_prof.sampler.garbage import CollectionTimer
+from lightning_prof.sampler.places import place_at
+
+_MAX_FUNCTIONS = 20
+_ON_CUDA = ("CUDA_LAUNCH_BLOCKING", "PYTORCH_NO_CUDA_MEMORY_CACHING")
+
+
+@dataclass
+class CpuWatch(Collector):
+    """Measures the CPU time that the process gets, and how long the training thread has to queue for it.
+
+    Make it on the training thread.
+    """
+
+    job = "reading CPU time"
+
+    warmup_steps: int
+    local_ranks: int
+    _thread: int = field(default_factory=threading.get_native_id)
+    _first: CpuUse | None = None
+    _last: CpuUse | None = None
+
+    def _read(self) -> CpuUse:
+        return CpuUse(time.perf_counter(), time.process_time(), cpu_seconds(self._thread), queued_seconds(self._thread))
+
+    def step_begins(self, step: int) -> None:
+        if step >= self.warmup_steps:
+            self._first, self.wake_at = self._read(), NEVER
+
+    def stop(self, error: BaseException | None) -> None:
+        self._last = self._read()
+
+    def section(self, times: Report) -> Section:
+        section: Section = {"system.cpus_per_rank": cpus_per_rank(self.local_ranks)}
+        if self._first is not None:
+            differences: list[Any] = []
+            for first, last in zip(astuple(self._first), astuple(self._last or self._read()), strict=True):
+                differences.append(None if first is None or last is None else last - first)
+            section["cpu"] = CpuUse(*differences)
+        return section
+
+
+@dataclass
+class GarbageCollections(Collector):
+    """Times the garbage collections that fall inside steps."""
+
+    job = "timing garbage collection"
+
+    timeline: Timeline
+
+    def __post_init__(self) -> None:
+        self._timer = CollectionTimer(self.timeline.recorder.clock, self._add_to_step)
+
+    def start(self) -> None:
+        self._timer.start()
+
+    def stop(self, error: BaseException | None) -> None:
+        self._timer.stop()
+
+    def _add_to_step(self, seconds: float) -> None:
+        recorder = self.timeline.recorder
+        if recorder.tree.in_step[recorder.current.index]:
+            self.timeline.span.gc_s += seconds
+
+
+@dataclass
+class Recompiles(Collector):
+    """Reads Dynamo's own record of compilations, and counts those after warm-up of code that was compiled before."""
+
+    job = "counting recompilations"
+
+    warmup_steps: int
+    _found: dict[str, Recompile] = field(default_factory=dict)
+    _latest: object = None
+
+    def step_begins(self, step: int) -> None:
+        if step >= self.warmup_steps:
+            self._take_new_records()
+            self.wake_at = NEVER
+
+    def in_background(self) -> None:
+        if self.wake_at == NEVER:  # warm-up is over
+            for record in self._take_new_records():
+                self._count(record)
+
+    def stop(self, error: BaseException | None) -> None:
+        self.in_background()
+
+    def _take_new_records(self) -> list[Any]:
+        dynamo = sys.modules.get("torch._dynamo.utils")
+        records = getattr(dynamo, "_compilation_metrics", None)
+        if not records or records[-1] is self._latest:
+            return []
+        new = []
+        for record in reversed(list(records)):
+            if record is self._latest:
+                break
+            new.append(record)
+        self._latest = new[0]
+        return new
+
+    def _count(self, record: Any) -> None:
+        # A compile id is "frame/attempt". Validation's own graph, made once, is an attempt like any other.
+        if not record.entire_frame_compile_time_s or str(record.compile_id).endswith("/0"):
+            return
+        place = place_at(record.co_filename, record.co_firstlineno, record.co_name)
+        name = f"{place.function} ({place.file}:{place.line})"[-300:]
+        if name in self._found or len(self._found) < _MAX_FUNCTIONS:
+            entry = self._found.setdefault(name, Recompile(name, count=0))
+            entry.count += 1
+            entry.seconds += record.entire_frame_compile_time_s
+            reason = getattr(record, "recompile_reason", None)
+            if reason and not entry.reason:
+                entry.reason = masked_text(str(reason), limit=200).splitlines()[0]
+
+    def section(self, times: Report) -> Section:
+        return {"recompiles": sorted(self._found.values(), key=lambda entry: -entry.seconds)}
+
+
+@dataclass
+class DebugSettings(Collector):
+    """Notices the settings that help to find a bug, and slow training down when they are left on.
+
+    It looks on ever rarer steps, and from the training thread, since each thread has its own tracer.
+    """
+
+    job = "looking for debug settings"
+
+    timeline: Timeline
+    is_cuda: bool
+    world_size: int
+    own_profiler: str | None
+    _found: list[str] = field(default_factory=list)
+
+    def batch_done(self, batch: Any) -> None:
+        if not self.timeline.span.captured:  # a capture profiles on purpose
+            self.wake_at = 4 * self.timeline.steps_done
+            self._found = list(self._switched_on())
+
+    def _switched_on(self) -> Iterator[str]:
+        if torch.is_anomaly_enabled():
+            yield "detect_anomaly"
+        if tracemalloc.is_tracing():
+            yield "tracemalloc"
+        if os.environ.get("PYTHONMALLOC", "").endswith("debug") or sys.flags.dev_mode:
+            yield "PYTHONMALLOC"
+        if sys.gettrace() is not None or _is_monitored_by("DEBUGGER_ID") or _is_monitored_by("COVERAGE_ID"):
+            yield "tracer"
+        if sys.getprofile() is not None or _is_monitored_by("PROFILER_ID") or self.own_profiler == "AdvancedProfiler":
+            yield "profiler"
+        for name in _ON_CUDA:
+            if self.is_cuda and os.environ.get(name, "0") not in ("", "0"):
+                yield name
+        if self.world_size > 1 and os.environ.get("TORCH_DISTRIBUTED_DEBUG", "").upper() == "DETAIL":
+            yield "TORCH_DISTRIBUTED_DEBUG"
+
+    def section(self, times: Report) -> Section:
+        return {"settings.debugging": self._found}
+
+
+def _is_monitored_by(tool: str) -> bool:
+    monitoring: Any = getattr(sys, "monitoring", None)  # from Python 3.12 on
+    return monitoring is not None and monitoring.get_tool(getattr(monitoring, tool)) is not None

@@ -1,1 +1,0 @@
-"""How far the job has come: goodput, restarts and the time left."""

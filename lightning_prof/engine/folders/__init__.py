@@ -1,1 +1,0 @@
-"""Which job and which run a report folder belongs to."""
