@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 from docs import generate_reference
+from lightning_prof.analysis.findings import RULES
 from tests.toys import ROOT, Toy, loader
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -117,6 +118,11 @@ def test_the_reference_is_current():
 
 def test_no_two_headings_of_the_reference_share_an_anchor():
     assert [slug for slug, count in slugs(generate_reference.PAGE).items() if count > 1] == []
+
+
+def test_each_rule_is_in_the_table_of_findings():
+    page = (generate_reference.PAGE.parent / "slow.md").read_text(encoding="utf-8")
+    assert [rule.__name__ for rule in RULES if f"`{rule.__name__}`" not in page] == []
 
 
 def test_every_field_and_public_argument_is_described():

@@ -27,7 +27,8 @@ def wake_precisely() -> None:
     """Ask that the calling thread runs as soon as its timeouts end. Neither request needs a privilege.
 
     Linux puts timeouts off by 50 µs. And where all CPUs are busy, a thread waits until one is idle or its holder's time
-    slice is over, unless it asks for a shorter slice, which it can from Linux 6.12 on.
+    slice is over, unless it asks for a shorter slice, which it can from Linux 6.12 on. Without that, a sleep's
+    share of a busy run comes out half as large again.
     """
     if _libc is None:
         return
