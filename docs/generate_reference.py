@@ -143,7 +143,7 @@ def describe_report() -> dict[str, list[Entry]]:
         entry = describe_record(record)
         names = DIAGNOSTIC_FIELDS.get(record, ())
         fields += [row._replace(name=f"{entry.name}.{row.name}") for row in entry.rows if row.name in names]
-        entry.rows = [row for row in entry.rows if row.name not in names]
+        entry.rows = [row for row in entry.rows if row.name not in (*names, "internal")]
         records.append(entry)
     diagnostic = [
         Entry(

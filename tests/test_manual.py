@@ -7,6 +7,7 @@ import pytest
 
 from docs import generate_reference
 from lightning_prof.analysis.findings import RULES
+from lightning_prof.hooks.table import PLAIN_LOOP_HOOKS
 from tests.toys import ROOT, Toy, loader
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -122,7 +123,16 @@ def test_no_two_headings_of_the_reference_share_an_anchor():
 
 def test_each_rule_is_in_the_table_of_findings():
     page = (generate_reference.PAGE.parent / "slow.md").read_text(encoding="utf-8")
-    assert [rule.__name__ for rule in RULES if f"`{rule.__name__}`" not in page] == []
+    missing = [rule.__name__ for rule in RULES if f"`{rule.__name__}`" not in page]
+    assert missing == [], "Add each to the table of findings in docs/slow.md."
+
+
+def test_each_phase_of_a_hook_is_in_the_table_of_phases():
+    page = (generate_reference.PAGE.parent / "loops.md").read_text(encoding="utf-8")
+    phases = re.findall(r"the phase (`.*?`)", " ".join(hook.reports for hook in PLAIN_LOOP_HOOKS))
+    missing = [phase for phase in phases if f"| {phase} |" not in page]
+    assert phases
+    assert missing == [], "Add each to the table of phases in docs/loops.md."
 
 
 def test_every_field_and_public_argument_is_described():

@@ -13,7 +13,7 @@ from lightning_prof.report.schema import Report
 
 NEVER = math.inf
 # Values by their keys in the report, such as `memory` or `settings.dataset`. No two collectors give the same key, but
-# for `unmeasured` and `captures`, to which any may add.
+# for `unmeasured`, `internal` and `captures`, to which any may add.
 Section = dict[str, Any]
 _EVEN_AFTER_A_FAULT = ("stop", "publish")
 
@@ -140,8 +140,8 @@ def add_sections(report: Report, sections: Sequence[Section]) -> None:
     values: Section = {}
     for section in sections:
         for key, value in section.items():
-            if key == "unmeasured":
-                report.unmeasured.update(value)
+            if key in ("unmeasured", "internal"):
+                getattr(report, key).update(value)
             elif key == "captures":
                 report.captures += value
             else:

@@ -18,6 +18,7 @@ from torch._compile import _disable_dynamo  # unlike the public one, it imports 
 from torch.compiler import is_dynamo_compiling
 
 from lightning_prof._patches import Decorator, Disposable, inside
+from lightning_prof.hooks.installer import Attach, Hook, wrapping
 from lightning_prof.recording.marks import Mark, automatic_phase, this_thread
 from lightning_prof.recording.recorder import Recorder
 
@@ -56,8 +57,12 @@ def takes_marks() -> bool:
     return follower is not None and follower.takes_marks()
 
 
-def as_phase(path: str) -> Decorator:
-    """File each call that a plain loop makes under `path`."""
+def phase_hook(target: str, path: str, attach: Callable[[Decorator], Attach] = wrapping) -> Hook:
+    """A hook that files each of a plain loop's calls of `target` under the phase `path`."""
+    return Hook(target, attach(_as_phase(path)), f"the phase `{path}`", "its time may go to another phase")
+
+
+def _as_phase(path: str) -> Decorator:
     mark = automatic_phase(path)
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:

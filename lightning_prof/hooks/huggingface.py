@@ -4,8 +4,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from lightning_prof.hooks.events import as_phase
-from lightning_prof.hooks.installer import Hook, wrapping
+from lightning_prof.hooks.events import phase_hook
 
 _SAVING_FUNCTIONS = (
     "transformers.trainer:Trainer._save_checkpoint",
@@ -13,10 +12,7 @@ _SAVING_FUNCTIONS = (
     "accelerate.accelerator:Accelerator.save_state",
     "safetensors.torch:serialize_file",  # `save_file` calls it, under whatever name that was imported
 )
-SAVING_HOOKS = tuple(
-    Hook(target, wrapping(as_phase("checkpoint")), "the phase `checkpoint`", "its time may go to another phase")
-    for target in _SAVING_FUNCTIONS
-)
+SAVING_HOOKS = tuple(phase_hook(target, "checkpoint") for target in _SAVING_FUNCTIONS)
 
 
 def trainer_classes() -> list[type]:

@@ -16,9 +16,10 @@ def _all_in(module: ModuleType) -> tuple[Hook, ...]:
     return tuple(hook for group in groups for hook in group if isinstance(hook, Hook))
 
 
-# Each of these is attached to a library, for the whole process.
+PLAIN_LOOP_HOOKS = (*LOOP_HOOKS, *SAVING_HOOKS)
+# Each of these is attached to a library, for the whole process, by the adapter or the collector that needs it.
 PROCESS_HOOKS = {
-    "in a loop with no Trainer": (*LOOP_HOOKS, *SAVING_HOOKS),
+    "in a loop with no Trainer": PLAIN_LOOP_HOOKS,
     "unless `detect_envs` is off": ENVIRONMENT_HOOKS,
     "with several ranks": COLLECTIVE_HOOKS,
     "unless `sample_stacks` is off": WORKER_HOOKS,

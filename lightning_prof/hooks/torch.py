@@ -9,7 +9,7 @@ import torch
 
 from lightning_prof._patches import around
 from lightning_prof._phases import GRAPH_REPLAY
-from lightning_prof.hooks.events import as_phase, outside_dynamo, send, takes_marks
+from lightning_prof.hooks.events import outside_dynamo, phase_hook, send, takes_marks
 from lightning_prof.hooks.installer import Hook, hooks_on, registering, wrapping, wrapping_in_subclasses
 from lightning_prof.recording.marks import Mark, automatic_phase
 
@@ -100,10 +100,6 @@ def _as_checkpoint(save: _Function) -> _Function:
     return around(save, before, after)
 
 
-def _phase_hook(target: str, path: str) -> Hook:
-    return Hook(target, wrapping(as_phase(path)), f"the phase `{path}`", "its time may go to another phase")
-
-
 def _gradient_mode_hook(name: str) -> Hook:
     attach = wrapping(_sending_gradients_on)
     return Hook(f"torch:{name}.__exit__", attach, "where validation ends", "validation may end late")
@@ -152,12 +148,7 @@ LOOP_HOOKS = (
         "an update that the scaler may skip",
         "a skipped update is not counted",
     ),
-    Hook(
-        "torch.optim.lr_scheduler:LRScheduler.step",
-        wrapping_in_subclasses(as_phase("gradient/scheduler")),
-        "the phase `gradient/scheduler`",
-        "its time may go to another phase",
-    ),
+    phase_hook("torch.optim.lr_scheduler:LRScheduler.step", "gradient/scheduler", wrapping_in_subclasses),
     Hook(
         "torch.cuda:CUDAGraph.capture_begin",
         wrapping(partial(_sending, "capture")),
@@ -171,16 +162,16 @@ LOOP_HOOKS = (
         "the replays of a captured step are not counted",
     ),
     Hook("torch:save", wrapping(_as_checkpoint), "the phase `checkpoint`", "its time may go to another phase"),
-    _phase_hook("torch.optim:Optimizer.zero_grad", "gradient/zero_grad"),
-    _phase_hook("torch.nn.utils:clip_grad_norm_", "gradient/clip"),
-    _phase_hook("torch.nn.utils:clip_grad_value_", "gradient/clip"),
-    _phase_hook("torch.nn.utils:get_total_norm", "gradient/clip"),
-    _phase_hook("torch.nn.utils:clip_grads_with_norm_", "gradient/clip"),
+    phase_hook("torch.optim:Optimizer.zero_grad", "gradient/zero_grad"),
+    phase_hook("torch.nn.utils:clip_grad_norm_", "gradient/clip"),
+    phase_hook("torch.nn.utils:clip_grad_value_", "gradient/clip"),
+    phase_hook("torch.nn.utils:get_total_norm", "gradient/clip"),
+    phase_hook("torch.nn.utils:clip_grads_with_norm_", "gradient/clip"),
     # These are the parts of `clip_grad_norm_`, for a script that imported it by name before the run.
-    _phase_hook("torch.nn.utils.clip_grad:_get_total_norm", "gradient/clip"),
-    _phase_hook("torch.nn.utils.clip_grad:_clip_grads_with_norm_", "gradient/clip"),
-    _phase_hook("torch.amp:GradScaler.unscale_", "gradient/scaler"),
-    _phase_hook("torch.amp:GradScaler.update", "gradient/scaler"),
+    phase_hook("torch.nn.utils.clip_grad:_get_total_norm", "gradient/clip"),
+    phase_hook("torch.nn.utils.clip_grad:_clip_grads_with_norm_", "gradient/clip"),
+    phase_hook("torch.amp:GradScaler.unscale_", "gradient/scaler"),
+    phase_hook("torch.amp:GradScaler.update", "gradient/scaler"),
     _gradient_mode_hook("no_grad"),
     _gradient_mode_hook("inference_mode"),
     _gradient_mode_hook("set_grad_enabled"),

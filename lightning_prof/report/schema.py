@@ -107,6 +107,8 @@ class Report:
     """Goodput, the time left, and where a resumed run began."""
     sources: dict[str, str] = field(default_factory=dict)
     """The text of the line that each finding names, by `file:line`."""
+    internal: dict[str, bool | int | float | str | None] = field(default_factory=dict)
+    """Facts that only a rule or another process needs. The reference leaves them out, so they can change freely."""
 
     def to_dict(self) -> dict[str, Any]:
         """The content of report.json."""

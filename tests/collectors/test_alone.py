@@ -29,7 +29,8 @@ from lightning_prof.hardware.device import Device
 from lightning_prof.recording.recorder import Recorder
 from lightning_prof.recording.timeline import Timeline
 from lightning_prof.report.memory import Memory
-from lightning_prof.report.schema import Report
+from lightning_prof.report.reading import parse_report
+from lightning_prof.report.schema import Report, to_json
 from lightning_prof.sampler.thread import Sampler
 from tests.toys import CLOCK, ms, one_warning, spend
 
@@ -169,6 +170,12 @@ def test_a_collector_that_fails_is_only_stopped(bench):
     with one_warning("profiling failed"), bench.running(Faulty()):
         bench.steps(3)
     assert calls == ["batch_done", "stop"]
+
+
+def test_any_collector_can_add_internal_facts_and_they_are_saved():
+    report = Report()
+    add_sections(report, [{"internal": {"rows": 3}}, {"internal": {"is_dense": True}}])
+    assert parse_report(to_json(report), "it").internal == {"rows": 3, "is_dense": True}
 
 
 def test_sections_make_the_same_report_in_any_order_and_share_no_key():

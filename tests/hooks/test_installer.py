@@ -9,8 +9,7 @@ import torch
 
 from lightning_prof._errors import Guard
 from lightning_prof.hooks.installer import Hook, installed, wrapping, wrapping_in_subclasses
-from lightning_prof.hooks.table import COMMAND_HOOKS, PROCESS_HOOKS
-from lightning_prof.hooks.torch import LOOP_HOOKS
+from lightning_prof.hooks.table import COMMAND_HOOKS, PLAIN_LOOP_HOOKS, PROCESS_HOOKS
 from tests.plain.test_profile import noisy_training, torch_state
 from tests.toys import one_warning, profiler_warnings
 
@@ -104,13 +103,15 @@ def test_each_target_exists(real_hook):
     assert callable(getattr(owner, attribute))
 
 
-@pytest.mark.parametrize("real_hook", LOOP_HOOKS, ids=lambda real_hook: real_hook.name)
+@pytest.mark.slow
+@pytest.mark.parametrize("real_hook", PLAIN_LOOP_HOOKS, ids=lambda real_hook: real_hook.name)
 def test_training_is_the_same_without_any_one_hook(real_hook, monkeypatch):
     def locate(each, module, locate=Hook.locate):
         if each is real_hook:
             raise AttributeError("a planted fault")
         return locate(each, module)
 
+    import_module(real_hook.module)
     bare, _ = noisy_training(False)
     before = torch_state()
     monkeypatch.setattr(Hook, "locate", locate)

@@ -123,6 +123,12 @@ class Account:
         """The rows that a rule may still claim. What happens once would not be gained again, and is left out."""
         return self.costs.where(lambda cost: cost.finding is None and cost.pattern != "once" and cost.seconds > 0)
 
+    def unclaimed_in(self, path: str) -> Costs:
+        """The rows for a rule about one phase. A trace has none: it knows only idle time, which is `gpu_idle`'s."""
+        if self.is_trace:
+            return Costs()
+        return self.unclaimed().within(path)
+
     def host_work(self) -> Costs:
         """The host's rows that nothing has explained yet."""
         return self.unclaimed().caused_by("work", "launch")

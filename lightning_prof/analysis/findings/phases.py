@@ -42,15 +42,10 @@ def phase_finding(account: Account, costs: Costs, kind: str, path: str, evidence
     return account.claim(costs, finding)
 
 
-def _rows_of(account: Account, path: str) -> Costs:
-    """A trace has rows only for a phase's idle time, which `gpu_idle` speaks of."""
-    return Costs() if account.is_trace else account.unclaimed().within(path)
-
-
 def input_bound(account: Account) -> Iterator[Finding]:
     report = account.report
     path = f"{STAGE_PHASE[report.stage]}/data"
-    costs = _rows_of(account, path)
+    costs = account.unclaimed_in(path)
     if not account.matters(costs.seconds, account.steps):
         return
     each = duration(costs.seconds / account.steps)
@@ -100,7 +95,7 @@ def _hook_advice(report: Report, path: str, hotspot: Hotspot | None) -> str:
 
 
 def logging_bound(account: Account) -> Iterator[Finding]:
-    report, costs = account.report, _rows_of(account, "logging")
+    report, costs = account.report, account.unclaimed_in("logging")
     children = [path for path in report.phases if parent_of(path) == "logging"]
     path = max(children, key=lambda child: seconds_in(report.phases, child), default="logging")
     if not account.matters(costs.seconds, calls_of(report, path)):
@@ -123,7 +118,7 @@ def logging_bound(account: Account) -> Iterator[Finding]:
 
 
 def checkpoint_bound(account: Account) -> Iterator[Finding]:
-    report, costs = account.report, _rows_of(account, "checkpoint")
+    report, costs = account.report, account.unclaimed_in("checkpoint")
     if not account.matters(costs.seconds, calls_of(report, "checkpoint")):
         return
     evidence = (
@@ -148,7 +143,7 @@ def checkpoint_bound(account: Account) -> Iterator[Finding]:
 
 
 def validation_bound(account: Account) -> Iterator[Finding]:
-    report, costs = account.report, _rows_of(account, "validation")
+    report, costs = account.report, account.unclaimed_in("validation")
     if report.stage != "fit" or not account.matters(costs.seconds, calls_of(report, "validation/forward")):
         return
     evidence = f"Validation took {account.in_words(costs.seconds)}: {each_call(report, 'validation', 'run')}."

@@ -25,10 +25,9 @@ from lightning_prof.engine.run import Position, Run
 from lightning_prof.engine.standby import Standby
 from lightning_prof.hardware.device import is_accelerator
 from lightning_prof.hooks.events import following
-from lightning_prof.hooks.huggingface import SAVING_HOOKS
 from lightning_prof.hooks.installer import attach_to, bound, installed, wrapping
 from lightning_prof.hooks.lightning import FABRIC_CHECKPOINT, WANDB_FINISHES
-from lightning_prof.hooks.torch import LOOP_HOOKS
+from lightning_prof.hooks.table import PLAIN_LOOP_HOOKS
 from lightning_prof.loops.plain.loop import PlainLoop
 from lightning_prof.loops.plain.sources import LoaderFacts, Source
 from lightning_prof.loops.plain.steps import NO_BATCH, StepTracker
@@ -79,7 +78,7 @@ class PlainDriver:
         run.set_up()
         run.start()
         self._undo.enter_context(following(run.timeline.recorder, self))
-        self._undo.enter_context(installed((*LOOP_HOOKS, *SAVING_HOOKS), run.guard))
+        self._undo.enter_context(installed(PLAIN_LOOP_HOOKS, run.guard))
         run.guard.call("timing the loggers", self._wrap_writers)
         if self._is_script:  # it has no `iterations`, and its first rollout belongs to its first epoch
             self._tracker.epochs.pass_begins(None)

@@ -11,7 +11,7 @@ from lightning_prof.engine.standby import START_JOB, Standby
 from lightning_prof.hooks.environments import ENVIRONMENT_HOOKS
 from lightning_prof.hooks.events import following
 from lightning_prof.hooks.installer import installed
-from lightning_prof.hooks.torch import LOOP_HOOKS
+from lightning_prof.hooks.table import PLAIN_LOOP_HOOKS
 from lightning_prof.loops.plain.driver import PlainDriver
 from lightning_prof.loops.plain.loop import PlainLoop
 from lightning_prof.recording.recorder import Recorder
@@ -34,7 +34,7 @@ class Watcher:
         self._undo = ExitStack()
         self._undo.callback(self._standby.cancel)
         self._undo.enter_context(following(self._standby, self))
-        hooks = (*LOOP_HOOKS, *ENVIRONMENT_HOOKS) if detects_envs(requested) else LOOP_HOOKS
+        hooks = (*PLAIN_LOOP_HOOKS, *ENVIRONMENT_HOOKS) if detects_envs(requested) else PLAIN_LOOP_HOOKS
         self._undo.enter_context(installed(hooks, Guard(is_silent=True)))  # the run will warn of any that fail
         self._standby.listen_until(self._start_at_a_mark)
 
