@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import repeat
-from operator import attrgetter, itemgetter, methodcaller
+from operator import add, attrgetter, itemgetter, methodcaller
 from typing import Any
 
 Step = Callable[[], Any]
@@ -36,3 +36,14 @@ def kept_readings(source: object, attributes: Mapping[str, str], kept: deque[Any
     appending = map(kept.append, readings)
     latest = map(itemgetter(-1), repeat(kept))
     return map(itemgetter(1), zip(appending, latest, strict=False))
+
+
+def readings_of(source: object, path: str) -> Iterator[Any]:
+    """Each item is the attribute at the dotted `path`, as it is at that moment."""
+    return map(attrgetter(path), repeat(source))
+
+
+def adding_to(source: object, path: str, amounts: Iterator[float]) -> Iterator[None]:
+    """Each `next` adds the next of `amounts` to the attribute at the dotted `path`, at once."""
+    owner, _, name = path.rpartition(".")
+    return map(setattr, readings_of(source, owner), repeat(name), map(add, readings_of(source, path), amounts))

@@ -10,7 +10,7 @@ def callbacks() -> list[Any]:
         return []
     from lightning_prof.loops import script
 
-    return script.take_over(as_callbacks=True)
+    return script.callbacks_of_a_new_trainer()
 
 
 def fabric_callbacks() -> list[Any]:

@@ -1,5 +1,6 @@
 """Reads the program's objects without running any of the user's code, which may load data or draw random numbers."""
 
+from collections.abc import Iterable
 from functools import cached_property
 from itertools import islice
 from types import FunctionType
@@ -75,3 +76,22 @@ def length_of(items: Any) -> int | None:
         return len(items)
     except (TypeError, OverflowError):
         return None
+
+
+def weights_of(module: Any, recurse: bool = True) -> list[Any]:
+    """`module.parameters()`, which a user's class may have overridden."""
+    return _tensors_in(module.modules() if recurse else [module], "_parameters")
+
+
+def buffers_of(module: Any) -> list[Any]:
+    """`module.buffers()`, in the same way."""
+    return _tensors_in(module.modules(), "_buffers")
+
+
+def _tensors_in(layers: Iterable[Any], table: str) -> list[Any]:
+    tensors = {}
+    for layer in layers:
+        for tensor in list(getattr(layer, table).values()):
+            if tensor is not None:
+                tensors[id(tensor)] = tensor
+    return list(tensors.values())

@@ -62,14 +62,14 @@ def _installed_in(folder: str) -> frozenset[str]:
 
 
 def users_frame(
-    files: Sequence[str], home: tuple[str, ...] = (), passed_over: Collection[str] = FOUNDATIONS
+    files: Sequence[str], user_paths: tuple[str, ...] = (), passed_over: Collection[str] = FOUNDATIONS
 ) -> int | None:
     """The index of the frame to blame, in a stack whose `files` are given innermost first.
 
-    It is the innermost frame of the user's own code, which includes the paths in `home`. A stack with none gives the
+    It is the innermost frame of the user's own code, which includes `user_paths`. A stack with none gives the
     innermost frame of the first library that it enters, apart from those `passed_over`.
     """
-    libraries = [None if file.startswith(home) else library_of(file) for file in files]
+    libraries = [None if file.startswith(user_paths) else library_of(file) for file in files]
     if None in libraries:
         return libraries.index(None)
     entered = next((library for library in reversed(libraries) if library not in passed_over), None)

@@ -6,6 +6,7 @@ import operator
 import pkgutil
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from types import MethodType, ModuleType
 from typing import Any
 
@@ -52,6 +53,23 @@ class _NamedFunction(functools.partial[Any]):
         return pkgutil.resolve_name, (self.path,)
 
 
+class _MethodFunction(functools.partial[Any]):
+    """The function behind one object's wrapped method. Where a method is pickled by its parts, this is the original."""
+
+    __wrapped__: Callable[..., Any]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ([self.__wrapped__], 0)
+
+
+def _like(function: Callable[..., Any], wrapper: Any) -> Any:
+    """Give `wrapper` the function's name, docstring and signature."""
+    functools.update_wrapper(wrapper, function)
+    with suppress(TypeError, ValueError):  # a function in C may have none
+        wrapper.__signature__ = inspect.signature(function)  # `getfullargspec` does not follow `__wrapped__`
+    return wrapper
+
+
 def unwrapped(value: Any) -> Any:
     return value.__wrapped__ if isinstance(value, Wrapper) else value
 
@@ -62,13 +80,18 @@ class Patches:
     def __init__(self) -> None:
         self._undoing: list[Callable[[], object]] = []
 
-    def wrap(self, owner: object, name: str, decorate: Decorator) -> None:
-        """Replace `owner.name` by `decorate` of it, in that one object."""
+    def wrap(self, owner: object, name: str, decorate: Decorator, *, is_scriptable: bool = True) -> None:
+        """Replace `owner.name` by `decorate` of it, in that one object.
+
+        TorchScript needs a method's function to be a real one. Where that is no concern, it is one that cloudpickle
+        saves as the original.
+        """
         original = getattr(owner, name)
         replacement: object
         if isinstance(original, MethodType) and original.__self__ is owner:
             # As a bound method it follows a deep copy to the copy, as an EMA needs, and pickles as the plain method.
-            function = functools.wraps(original.__func__)(decorate(original.__func__))
+            function = decorate(original.__func__)
+            function = _like(original.__func__, function if is_scriptable else _MethodFunction(function))
             function.__name__ = name
             replacement = MethodType(function, owner)
         else:
@@ -76,25 +99,24 @@ class Patches:
         self._remember(owner, name, replacement)
         vars(owner)[name] = replacement
 
-    def wrap_definition(self, home: type | ModuleType, name: str, decorate: Decorator) -> None:
+    def wrap_definition(self, owner: type | ModuleType, name: str, decorate: Decorator) -> None:
         """Replace a class's method for all its instances, or a module's function, by a function of the same name."""
-        found = inspect.getattr_static(home, name)
+        found = inspect.getattr_static(owner, name)
         is_boxed = isinstance(found, staticmethod | classmethod)
         function = found.__func__ if is_boxed else found
-        wrapped = functools.wraps(function)(decorate(function))
-        self.replace(home, name, type(found)(wrapped) if is_boxed else wrapped)
+        wrapped = _like(function, decorate(function))
+        self.replace(owner, name, type(found)(wrapped) if is_boxed else wrapped)
 
     def wrap_function(self, module: ModuleType, name: str, decorate: Decorator) -> None:
         """Replace a library's function, which the program may keep and pickle."""
         function = getattr(module, name)
-        replacement = _NamedFunction(decorate(function))
-        functools.update_wrapper(replacement, function)
+        replacement = _like(function, _NamedFunction(decorate(function)))
         replacement.path = f"{module.__name__}:{name}"
         self.replace(module, name, replacement)
 
-    def replace(self, home: type | ModuleType, name: str, replacement: object) -> None:
-        self._remember(home, name, replacement)
-        setattr(home, name, replacement)
+    def replace(self, owner: type | ModuleType, name: str, replacement: object) -> None:
+        self._remember(owner, name, replacement)
+        setattr(owner, name, replacement)
 
     def on_undo(self, action: Callable[[], object]) -> None:
         self._undoing.append(action)

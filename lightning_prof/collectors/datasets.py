@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.data import Dataset, IterableDataset
 
-from lightning_prof._inert import attributes_of, items_of
+from lightning_prof._inert import attribute_of, attributes_of, items_of, weights_of
 from lightning_prof._origins import FOUNDATIONS, library_of
 from lightning_prof.collectors.base import Collector, Section
 from lightning_prof.recording.timeline import Timeline
@@ -91,7 +91,7 @@ def _mark(value: Any) -> object:
     """What differs once `value` has changed. It holds no reference to it."""
     kind = type(value)
     if issubclass(kind, nn.Module):
-        return [_mark(parameter) for parameter in islice(value.parameters(), _MAX_OBJECTS)]
+        return [_mark(parameter) for parameter in islice(weights_of(value), _MAX_OBJECTS)]
     if issubclass(kind, Tensor):
         return value._cdata, None if value.is_inference() else value._version
     base: Any
@@ -112,7 +112,7 @@ class _Followed:
     facts: DatasetFacts | None = None
 
     def look_at(self, loaders: Sequence[Any]) -> None:
-        dataset = getattr(loaders[0], "dataset", None) if loaders else None
+        dataset = attribute_of(loaders[0], "dataset") if loaders else None
         if dataset is None:
             return
         now = _State(dataset)

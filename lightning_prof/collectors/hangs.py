@@ -28,7 +28,7 @@ class HangWatch(Collector):
 
     timeline: Timeline
     sampler: Sampler
-    home: Callable[[], tuple[str, ...]]
+    user_paths: Callable[[], tuple[str, ...]]
     logger_step: Callable[[], int | None]
     world_size: int = 1
     _usual_s: float = 0.0
@@ -95,7 +95,7 @@ class HangWatch(Collector):
         return {"hang": hang}
 
     def _hang(self, seconds: float, stack: Stack) -> Hang:
-        timeline, sites, places = self.timeline, SiteReader(self.home), places_of(stack)
+        timeline, sites, places = self.timeline, SiteReader(self.user_paths), places_of(stack)
         phase = timeline.recorder.current.path if timeline.recording else STARTUP
         hang = Hang(seconds, phase, *timeline.open_step(self.logger_step()), stack=places[:_MAX_STACK])
         site = sites.read(stack)

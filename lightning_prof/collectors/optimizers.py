@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from lightning_prof._inert import weights_of
 from lightning_prof.analysis.thresholds import LEAST_EMBEDDING_SHARE
 from lightning_prof.collectors.base import Model
 
@@ -45,7 +46,7 @@ def dense_embedding(model: Model) -> str | None:
     names: dict[int, str] = {}
     tied: set[int] = set()  # an output layer that shares the table gives each of its rows a gradient
     for name, layer in (named for module in model.modules() for named in module.named_modules()):
-        weights = map(id, layer.parameters(recurse=False))
+        weights = map(id, weights_of(layer, recurse=False))
         if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and not layer.sparse:
             names |= dict.fromkeys(weights, name or type(layer).__name__)
         else:

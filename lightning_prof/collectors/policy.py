@@ -39,12 +39,16 @@ class PolicyWatch(Listener):
     job = "watching the policy"
 
     def __init__(
-        self, recorder: Recorder, guard: Guard, home: Callable[[], tuple[str, ...]], on_call: Callable[[int], None]
+        self,
+        recorder: Recorder,
+        guard: Guard,
+        user_paths: Callable[[], tuple[str, ...]],
+        on_call: Callable[[int], None],
     ) -> None:
         """`on_call` gets the batch, and must make a phase boundary."""
         self.calls = self.samples = 0
         self.place: Place | None = None
-        self._recorder, self._guard, self._home, self._on_call = recorder, guard, home, on_call
+        self._recorder, self._guard, self._user_paths, self._on_call = recorder, guard, user_paths, on_call
         self._latest: NetworkCall | None = None
         self._hook: RemovableHandle | None = None
         self.has_given_way = False  # to torch.compile
@@ -106,7 +110,7 @@ class PolicyWatch(Listener):
             self._on_call(batch)
             # Reading the stack is dear, so it is done ever more rarely.
             is_a_power_of_two = self.calls & (self.calls - 1) == 0
-            place = calling_place(self._home()) if is_a_power_of_two else None
+            place = calling_place(self._user_paths()) if is_a_power_of_two else None
             self._latest = NetworkCall(batch, self._recorder.last, torch.is_grad_enabled(), is_in_rollout, place)
 
 

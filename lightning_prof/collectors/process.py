@@ -7,10 +7,12 @@ import time
 import tracemalloc
 from collections.abc import Iterator
 from dataclasses import astuple, dataclass, field
+from operator import getitem, mul
 from typing import Any
 
 import torch
 
+from lightning_prof._atomic import adding_to, readings_of
 from lightning_prof._secrets import masked_text
 from lightning_prof.collectors.base import NEVER, Collector, Section
 from lightning_prof.hardware.host import cpus_per_rank
@@ -69,18 +71,16 @@ class GarbageCollections(Collector):
     timeline: Timeline
 
     def __post_init__(self) -> None:
-        self._timer = CollectionTimer(self.timeline.recorder.clock, self._add_to_step)
+        self._timer = CollectionTimer(self.timeline.recorder.clock)
 
     def start(self) -> None:
-        self._timer.start()
+        recorder = self.timeline.recorder
+        is_in_step = map(getitem, readings_of(recorder, "tree.in_step"), readings_of(recorder, "frame.index"))
+        seconds_in_step = map(mul, self._timer.durations(), is_in_step)
+        self._timer.start(adding_to(self.timeline, "span.gc_s", seconds_in_step))
 
     def stop(self, error: BaseException | None) -> None:
         self._timer.stop()
-
-    def _add_to_step(self, seconds: float) -> None:
-        recorder = self.timeline.recorder
-        if recorder.tree.in_step[recorder.current.index]:
-            self.timeline.span.gc_s += seconds
 
 
 @dataclass

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from lightning_prof._errors import Guard
+from lightning_prof._inert import attribute_of
 from lightning_prof._origins import is_a
 from lightning_prof.collectors.base import Collector, Model
 from lightning_prof.hooks.distributed import COLLECTIVE_HOOKS
@@ -41,7 +42,7 @@ def ranks_per_batch(model: Model, loaders: Sequence[Any], world_size: int) -> in
     size = max(split, default=1)
     if size > 1:
         return size
-    shares = getattr(getattr(loaders[0], "sampler", None), "num_replicas", None) if loaders else None
+    shares = attribute_of(attribute_of(loaders[0], "sampler"), "num_replicas") if loaders else None
     return world_size // shares if isinstance(shares, int) and shares > 0 and world_size % shares == 0 else 1
 
 

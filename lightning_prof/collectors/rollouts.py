@@ -35,13 +35,13 @@ class RolloutWatch(Collector):
         timeline: Timeline,
         counters: Counters,
         guard: Guard,
-        home: Callable[[], tuple[str, ...]],
+        user_paths: Callable[[], tuple[str, ...]],
         updates: Callable[[], int],
         detects_envs: bool,
     ) -> None:
         self._timeline, self._recorder, self._counters, self._guard = timeline, timeline.recorder, counters, guard
         self._updates, self._detects_envs = updates, detects_envs
-        self._policy = PolicyWatch(timeline.recorder, guard, home, self._network_called)
+        self._policy = PolicyWatch(timeline.recorder, guard, user_paths, self._network_called)
         self._undo = ExitStack()
         self._call: _Call | None = None
         self._call_ended_at: float | None = None

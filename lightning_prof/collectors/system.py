@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
+from lightning_prof._inert import attribute_of
 from lightning_prof.collectors.base import NEVER, Collector, Model, Section
 from lightning_prof.collectors.optimizers import dense_embedding, learning_rate, unfused_optimizer
 from lightning_prof.collectors.ranks import ranks_per_batch
@@ -90,7 +91,7 @@ class SystemFacts(Collector):
         if not loaders:
             return
         for name, kind in kinds.items():
-            value = getattr(loaders[0], name, None)
+            value = attribute_of(loaders[0], name)
             if isinstance(value, kind):
                 setattr(self.settings, prefix + name, value)
 

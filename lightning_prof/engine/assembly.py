@@ -71,7 +71,7 @@ class Assembly:
             collectors += self._phases(breakdown)
         outside_peak: Callable[[], AbstractContextManager[object]] = nullcontext
         if audit is not None:
-            memory = MemoryBreakdown(timeline, self.device, loop.device.type, loop, loop.home, loop.predictions)
+            memory = MemoryBreakdown(timeline, self.device, loop.device.type, loop, loop.user_paths, loop.predictions)
             collectors += self._memory(audit, memory)
             outside_peak = memory.outside_peak
         if (timer and timer.count_flops) or (audit and audit.measure_phases):
@@ -84,7 +84,7 @@ class Assembly:
         return [
             *collectors,
             Counts(timeline.recorder, counters),
-            RolloutWatch(timeline, counters, self.guard, loop.home, loop.optimizer_steps, config.detect_envs),
+            RolloutWatch(timeline, counters, self.guard, loop.user_paths, loop.optimizer_steps, config.detect_envs),
             TimeLeft(timeline, loop.length, config.total_steps, logs=timer is not None),
             *self._causes(),
         ]
@@ -102,7 +102,7 @@ class Assembly:
             gpu = GpuWatch(timeline, self.device, config.sync_device, config.sample_stacks)
             yield gpu
         if config.sample_stacks:
-            yield Lines(timeline, self.sampler, loop.home, loop.startup_parts, gpu)
+            yield Lines(timeline, self.sampler, loop.user_paths, loop.startup_parts, gpu)
 
     def _throughput(self, options: Options) -> Iterator[Collector]:
         loop = self.loop

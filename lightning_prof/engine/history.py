@@ -14,9 +14,9 @@ PRUNED = "TrialPruned"  # Optuna ends a poor trial with this exception, and that
 class History:
     def __init__(self) -> None:
         self.reports = 0  # how many of its runs have ended with a report
-        self.subscribers: list[
-            Callable[[Any], Any]
-        ] = []  # each gets a new `Run`, and returns one more collector for it
+        # Each gets a new `Run`, and returns one more collector for it.
+        self.subscribers: list[Callable[[Any], Any]] = []
+        self.prints_to_stderr = False
         self._printed: set[Hashable] = set()
         self._open_runs: weakref.WeakSet[object] = weakref.WeakSet()
         self._last_fit_ended: float | None = None

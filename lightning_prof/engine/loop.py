@@ -55,7 +55,7 @@ class Loop(Model, Updates, Protocol):
     def method_owners(self) -> Sequence[object]:
         """Where the names in the `methods` option are looked up."""
 
-    def home(self) -> tuple[str, ...]:
+    def user_paths(self) -> tuple[str, ...]:
         """The paths of installed code that counts as the user's."""
 
     def describe(self, system: System, settings: Settings) -> None:

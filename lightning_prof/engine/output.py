@@ -4,11 +4,12 @@ A run claims its folder, which moves the earlier run's files away. From then on 
 status `running` until the run saves its ending. Nothing here needs torch, which a script may fail to import.
 """
 
+import sys
 import threading
 import time
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, redirect_stdout, suppress
 from pathlib import Path
 
 from lightning_prof._errors import Guard, InputError
@@ -17,6 +18,7 @@ from lightning_prof._storage import Folder, absolute
 from lightning_prof.analysis.liveness import as_killed, is_gone
 from lightning_prof.analysis.loading import saved_ranks, saved_report
 from lightning_prof.analysis.ranks.merge import Source, at_hand, merge_ranks
+from lightning_prof.engine import history
 from lightning_prof.engine.folder import FolderLock, archive, restore
 from lightning_prof.engine.job import Ranks, job_name
 from lightning_prof.engine.ranks import ReportExchange
@@ -240,7 +242,8 @@ class Output:
         with random_state_kept(), own_imports():
             from lightning_prof.render.console.report import print_line, print_report
 
-        with suppress(SystemExit):  # this is how rich meets a closed pipe, once it has made the pipe harmless
+        stream = redirect_stdout(sys.stderr) if history.of_this_process.prints_to_stderr else nullcontext()
+        with stream, suppress(SystemExit):  # this is how rich meets a closed pipe, once it has made the pipe harmless
             path = None if self.saved_as is None else self.folder.locate(self.saved_as)
             if in_full:
                 print_report(report, path)

@@ -85,7 +85,7 @@ class Run:
         facts = SystemFacts(
             self.device, world_size, loop, loop.loaders, loop.validation_loaders, loop.describe, settings
         )
-        hangs = HangWatch(timeline, self._sampler, loop.home, loop.logger_step, world_size)
+        hangs = HangWatch(timeline, self._sampler, loop.user_paths, loop.logger_step, world_size)
         assembly = Assembly(config, loop, timeline, self.device, self.guard, self._sampler, facts, output.add_artifact)
         requested_capture = RequestedCapture(assembly.window_for)
         return [

@@ -20,6 +20,12 @@ NEW_PROCESSES = hooks_on(
     lost="spawned ranks are not profiled",
 )
 
+TRAINER_CALLS = hooks_on(
+    *(f"{trainer}.{stage}" for trainer in _TRAINERS for stage in ("fit", "validate", "test", "predict")),
+    reports="a Trainer's call, for the length of which it has the command's callbacks",
+    lost="that call is not profiled",
+)
+
 # Reading a config
 
 CONFIG_REFERENCES = hooks_on(

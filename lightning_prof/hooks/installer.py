@@ -70,7 +70,7 @@ def wrapping(decorate: Decorator) -> Attach:
         elif isinstance(owner, type):
             patches.wrap_definition(owner, name, decorate)
         else:
-            patches.wrap(owner, name, decorate)
+            patches.wrap(owner, name, decorate, is_scriptable=False)
 
     return attach
 
@@ -119,7 +119,9 @@ def wrapping_in_subclasses(decorate: Decorator) -> Attach:
             if kind in seen:
                 return
             seen.add(kind)
-            if isinstance(vars(kind).get(name), FunctionType):
+            method = vars(kind).get(name)
+            # A coroutine function returns before its work, and would no longer be known for one.
+            if isinstance(method, FunctionType) and not inspect.iscoroutinefunction(method):
                 patches.wrap_definition(kind, name, decorate)
             subclasses: list[type] = kind.__subclasses__()
             for subclass in subclasses:

@@ -12,6 +12,11 @@ RUN_OPTIONS = "LIGHTNING_PROF_RUN_OPTIONS"  # not for users
 Entry = tuple[str, dict[str, Any]]  # a callback's class path and its arguments, as in a LightningCLI config
 
 
+def is_under_a_command() -> bool:
+    """Whether `run` or `tune` has started this process, or one of its ancestors."""
+    return bool(json.loads(os.environ.get(RUN_OPTIONS, "{}")))
+
+
 def entry_for(kind: str, **arguments: Any) -> Entry:
     """That of one of the profiler's own callbacks."""
     return f"lightning_prof.{kind}", arguments

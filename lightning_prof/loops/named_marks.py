@@ -62,29 +62,31 @@ def decorate_own_functions(marks: Mapping[str, str], tree: ast.Module) -> None:
 def _locate(name: str) -> tuple[Any, str]:
     """The module or class that holds the function, and the function's name in it."""
     parts = name.split(".")
-    home: Any = None
+    parent: Any = None
     found: Any = None
     for index, part in enumerate(parts):
-        home, path = found, ".".join(parts[: index + 1])
-        is_package = index == 0 or (isinstance(home, ModuleType) and hasattr(home, "__path__"))
-        if index and hasattr(home, part):
-            found = getattr(home, part)
+        parent, path = found, ".".join(parts[: index + 1])
+        is_package = index == 0 or (isinstance(parent, ModuleType) and hasattr(parent, "__path__"))
+        if index and hasattr(parent, part):
+            found = getattr(parent, part)
         elif is_package and part.isidentifier() and find_spec(path) is not None:
             found = import_module(path)
         else:
             modules = (
-                [module.name for module in pkgutil.iter_modules(getattr(home, "__path__", None))] if is_package else []
+                [module.name for module in pkgutil.iter_modules(getattr(parent, "__path__", None))]
+                if is_package
+                else []
             )
             owner = f"{path.rpartition('.')[0]} has no {part!r}" if index else f"there is no module {part!r}"
-            hint = did_you_mean(part, [*modules, *(dir(home) if index else ())]) or " Correct the name."
+            hint = did_you_mean(part, [*modules, *(dir(parent) if index else ())]) or " Correct the name."
             raise InputError(f"--mark {name}: {owner}.{hint}")
-    if not inspect.isfunction(getattr(found, "__func__", found)) or not isinstance(home, type | ModuleType):
+    if not inspect.isfunction(getattr(found, "__func__", found)) or not isinstance(parent, type | ModuleType):
         methods = [method for method, _ in inspect.getmembers(found, inspect.isfunction) if not method.startswith("_")][
             :8
         ]
         hint = f" Name one of its own: {', '.join(methods)}." if methods else ""
         raise InputError(f"--mark {name}: that is not a function or method that is written in Python.{hint}")
-    return home, parts[-1]
+    return parent, parts[-1]
 
 
 class NamedMarks:
@@ -101,29 +103,31 @@ class NamedMarks:
         for name in self._waiting.keys() - _compiled_in:
             if name.startswith(f"{MAIN}."):
                 *owners, function = name.split(".")[1:]
-                home: Any = sys.modules[MAIN]
+                parent: Any = sys.modules[MAIN]
                 for owner in owners:
-                    home = getattr(home, owner, None)
+                    parent = getattr(parent, owner, None)
             else:
-                home, function = _locate(name)
-            if hasattr(home, function):
+                parent, function = _locate(name)
+            if hasattr(parent, function):
                 from lightning_prof.recording.marks import phase  # it imports torch, which the script must do first
 
-                self._wrap(home, function, phase(self._waiting.pop(name)))
+                self._wrap(parent, function, phase(self._waiting.pop(name)))
 
-    def _wrap(self, home: Any, name: str, mark: Any) -> None:
-        original = getattr(home, name)
+    def _wrap(self, parent: Any, name: str, mark: Any) -> None:
+        original = getattr(parent, name)
         # `from module import function` has given other modules a name of their own for it.
         modules = [module for module in list(sys.modules.values()) if isinstance(module, ModuleType)]
         aliases = {module for module in modules if vars(module).get(name) is original}
-        if home is sys.modules[MAIN] and _is_held_elsewhere(original, aliases):
+        if parent is sys.modules[MAIN] and _is_held_elsewhere(original, aliases):
             Guard().warn(name, f"--mark {name} is not applied on this rank, as the script has already passed it on.")
             return
-        owners = aliases if isinstance(home, ModuleType) else {home}
+        owners = aliases if isinstance(parent, ModuleType) else {parent}
         for owner in owners:
             self._patches.wrap_definition(owner, name, mark)
-        if home is sys.modules[MAIN]:  # in a spawned process, the script's functions have globals apart from its module
-            original.__globals__[name] = getattr(home, name)
+        if (
+            parent is sys.modules[MAIN]
+        ):  # in a spawned process, the script's functions have globals apart from its module
+            original.__globals__[name] = getattr(parent, name)
 
 
 def _is_held_elsewhere(function: object, modules: set[ModuleType]) -> bool:

@@ -4,6 +4,7 @@ Nothing here imports torch before the script does, since the script may first se
 """
 
 import atexit
+import multiprocessing
 import os
 import sys
 import time
@@ -14,14 +15,18 @@ from typing import Any
 
 from lightning_prof._errors import Guard
 from lightning_prof._imports import own_imports
+from lightning_prof._origins import is_a
+from lightning_prof._patches import around
 from lightning_prof._switches import switch
-from lightning_prof.engine.config import without_second_set
-from lightning_prof.hooks.commands import NEW_PROCESSES
-from lightning_prof.hooks.installer import bound, calling, installed, on_import
-from lightning_prof.loops.command_options import CommandOptions
+from lightning_prof.engine import history
+from lightning_prof.engine.config import Options, without_second_set
+from lightning_prof.hooks.commands import NEW_PROCESSES, TRAINER_CALLS
+from lightning_prof.hooks.installer import bound, calling, installed, on_import, wrapping
+from lightning_prof.loops.command_options import CommandOptions, is_under_a_command
 from lightning_prof.loops.named_marks import NamedMarks
 from lightning_prof.loops.start_up import StartUp
 
+_Loan = tuple[Any, list[Any]]  # a Trainer, and the callbacks that it has for one call
 _FOLDER_JOB = "keeping the report's folder up to date"
 
 
@@ -34,6 +39,7 @@ class WatchedScript:
         self._marks = NamedMarks(self._options.marks)
         self._began = time.perf_counter() if began is None else began
         self._hooks = ExitStack()
+        self._trainer_hooks: ExitStack | None = None
         self._watcher: Any = None
         self._wants_watcher = True
         self._start_up = None if file is None else StartUp(file, self._options.dirpath)
@@ -64,10 +70,29 @@ class WatchedScript:
         self.was_profiled = True
         self._stop_watching(None, keep=False)
 
+    def follow_trainers(self) -> None:
+        """A Trainer has the command's callbacks only during a call, since scripts index `trainer.callbacks`."""
+        if self._trainer_hooks is None:
+            self._trainer_hooks = ExitStack()
+            lending = wrapping(lambda call: around(call, self._lend_callbacks, _take_callbacks_back))
+            self._trainer_hooks.enter_context(installed(bound(TRAINER_CALLS, lending), self._guard))
+
+    def _lend_callbacks(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Loan | None:
+        trainer = args[0]
+        if switch("LIGHTNING_PROF") is False or any(map(_is_a_commands, trainer.callbacks)):  # a call inside a call
+            return None
+        lent = self._options.requested(as_callbacks=True)
+        others = [callback for callback in trainer.callbacks if not is_a(callback, "Checkpoint")]
+        trainer.callbacks = [*trainer.callbacks]
+        trainer.callbacks[len(others) : len(others)] = lent  # Lightning keeps checkpoints last
+        return trainer, lent
+
     def finish(self, error: BaseException | None) -> None:
         if self.process == os.getpid():
             self._stop_watching(error, keep=True)
             self._marks.undo()
+            if self._trainer_hooks is not None:
+                self._trainer_hooks.close()
             start_up, self._start_up = self._start_up, None
             if start_up is not None:
                 self._guard.call(_FOLDER_JOB, start_up.end, error)
@@ -77,6 +102,16 @@ class WatchedScript:
         self._hooks.close()
         if watcher is not None:
             self.was_profiled |= watcher.close(error, keep)
+
+
+def _is_a_commands(callback: object) -> bool:
+    return isinstance(callback, Options) and callback._is_automatic
+
+
+def _take_callbacks_back(loan: _Loan | None, result: Any, error: BaseException | None) -> None:
+    if loan is not None:
+        trainer, lent = loan
+        trainer.callbacks = [callback for callback in trainer.callbacks if id(callback) not in map(id, lent)]
 
 
 _current: WatchedScript | None = None
@@ -110,6 +145,8 @@ def _joined() -> WatchedScript:
     global _current
     if _current is None:
         script = _current = WatchedScript()
+        # The script that the command runs may have started this one, and may read its output.
+        history.of_this_process.prints_to_stderr = is_under_a_command() and not multiprocessing.parent_process()
         atexit.register(lambda: script.finish(getattr(sys, "last_value", None)))
     return _current
 
@@ -120,11 +157,20 @@ def watch_from_here() -> None:
         _joined().watch()
 
 
-def take_over(as_callbacks: bool = False) -> list[Any]:
-    """Stop watching, as a Trainer or `profile()` makes its own runs, and return what the command adds to those."""
+def take_over() -> list[Any]:
+    """Stop watching, as `profile()` makes its own run, and return the options that the command adds to it."""
     if not switch("LIGHTNING_PROF"):
         return []
-    options = CommandOptions.from_environment()
-    if _current is not None or options.marks:
+    if _current is not None or is_under_a_command():
         _joined().hand_over()
-    return options.requested(as_callbacks)
+    return CommandOptions.from_environment().requested(as_callbacks=False)
+
+
+def callbacks_of_a_new_trainer() -> list[Any]:
+    """Stop watching, as a Trainer makes its own runs, and return the callbacks that it should keep."""
+    if _current is not None or is_under_a_command():
+        _joined().hand_over()
+    if not is_under_a_command():  # the user has set LIGHTNING_PROF=1
+        return CommandOptions().requested(as_callbacks=True)
+    _joined().follow_trainers()
+    return []

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from typing import Literal
 
-from lightning_prof._origins import FOUNDATIONS, LIGHTNING, PROFILER
+from lightning_prof._origins import FOUNDATIONS, LIGHTNING
 from lightning_prof.sampler.bytecode import Function
 
 # `layer` is a layer, a matrix product, backward or the optimizer, and `tensor` is any other operation on tensors.
@@ -39,14 +39,6 @@ def kind_of_file(file: str) -> Kind | None:
         if re.search(pattern, path):
             return kind
     return None
-
-
-def is_garbage_collection(innermost: Function, native_call: str | None) -> bool:
-    """Whether the garbage collector is at work."""
-    if native_call == "gc.collect":
-        return True
-    # An automatic collection ends in the profiler's callback, where the sampler gets its turn.
-    return innermost.library == PROFILER and innermost.name == "_on_collection"
 
 
 def contact_of_call(below: Sequence[Function], native_call: str | None) -> Contact | None:

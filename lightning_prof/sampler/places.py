@@ -32,11 +32,11 @@ def _cell_name(file: str) -> str | None:
     return name
 
 
-def calling_place(home: tuple[str, ...], outside: str | None = None) -> Place | None:
+def calling_place(user_paths: tuple[str, ...], outside: str | None = None) -> Place | None:
     """The user's line that this thread is at. Files in a folder named `outside` are passed over."""
     stack = [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in walk_stack(sys._getframe())]
     stack = [entry for entry in stack if outside not in entry[0].replace("\\", "/").split("/")]
-    index = users_frame([file for file, _, _ in stack], home)
+    index = users_frame([file for file, _, _ in stack], user_paths)
     if index is None:
         return None
     return place_at(*stack[index])

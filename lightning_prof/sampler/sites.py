@@ -13,7 +13,6 @@ from lightning_prof.sampler.kinds import (
     Contact,
     Kind,
     contact_of_call,
-    is_garbage_collection,
     kind_of_call,
     kind_of_file,
 )
@@ -51,9 +50,9 @@ class _Frame(NamedTuple):
 class SiteReader:
     """Turns stacks into sites, and remembers those that it has seen."""
 
-    def __init__(self, home: Callable[[], tuple[str, ...]]) -> None:
-        """`home` gives the paths of installed code that counts as the user's."""
-        self._home = home
+    def __init__(self, user_paths: Callable[[], tuple[str, ...]]) -> None:
+        """`user_paths` gives the paths of installed code that counts as the user's."""
+        self._user_paths = user_paths
         self._functions: dict[int, Function] = {}  # by id, since code is slow to hash
         self._sites: dict[object, Site] = {}
         self._kind_of_file = lru_cache(_MAX_REMEMBERED)(kind_of_file)
@@ -64,8 +63,8 @@ class SiteReader:
         return self._functions[id(code)]
 
     def read(self, stack: Stack) -> Site:
-        home = self._home()
-        key = (home, stack.is_late, *map(id, stack.codes), *stack.offsets)
+        user_paths = self._user_paths()
+        key = (user_paths, stack.is_late, stack.is_collecting, *map(id, stack.codes), *stack.offsets)
         if key not in self._sites:
             if max(len(self._sites), len(self._functions)) >= _MAX_REMEMBERED:
                 self._sites = {}
@@ -73,12 +72,11 @@ class SiteReader:
             frames = []
             for code, offset in zip(stack.codes, stack.offsets, strict=False):
                 frames.append(_Frame(self._function(code), offset))
-            self._sites[key] = self._site(stack, frames, home) if frames else Site()
+            self._sites[key] = self._site(stack, frames, user_paths) if frames else Site()
         return self._sites[key]
 
-    def _site(self, stack: Stack, frames: list[_Frame], home: tuple[str, ...]) -> Site:
+    def _site(self, stack: Stack, frames: list[_Frame], user_paths: tuple[str, ...]) -> Site:
         """The site of `frames`, which come innermost first."""
-        innermost = frames[0].function
         frames, native_call = _at_work(stack, frames)
         # What a module does as it is imported, or the compiler as it compiles, is the cost of the line that began it.
         inner = 0
@@ -87,7 +85,7 @@ class SiteReader:
             found = self._kind_of_file(frame.function.file)
             if found is not None:
                 inner, file_kind = position, found
-        index = _blamed(frames[inner:], home)
+        index = _blamed(frames[inner:], user_paths)
         if index is not None:
             index += inner
         below = [frame.function for frame in reversed(frames[:index])]
@@ -95,13 +93,13 @@ class SiteReader:
         kind = file_kind or kind_of_call(below, native_call, stack.module)
         call = _name_of_call(below) if below else _readable(native_call)
         # A collection that an import sets off happens once, as the import does.
-        if is_garbage_collection(innermost, native_call) and kind != "import":
+        if (stack.is_collecting or native_call == "gc.collect") and kind != "import":
             kind = "garbage"
             call = _name_of_collection(frames, index)
         elif stack.waits_for_worker:
             kind = "worker"
 
-        shown = list(_shown(frames[inner:][::-1], home))
+        shown = list(_shown(frames[inner:][::-1], user_paths))
         if len(shown) > _MAX_FRAMES:
             del shown[_MAX_FRAMES // 2 : -_MAX_FRAMES // 2]
         if call is not None and (not below or kind == "garbage"):
@@ -128,13 +126,11 @@ def _at_work(stack: Stack, frames: list[_Frame]) -> tuple[list[_Frame], str | No
     A thread is seen where it next lets go of the GIL, which can be just after the place where its time went.
     """
     function, offset = frames[0]
-    if is_garbage_collection(function, None):
-        return frames, None
     is_entering = function.is_entered_at(offset) and len(frames) > 1
     if is_entering:
         frames = frames[1:]
         function, offset = frames[0]
-    if function.library in UNDER_A_DATASET:
+    if stack.is_collecting or function.library in UNDER_A_DATASET:
         return frames, None
     call = None if is_entering else function.native_call(offset, stack.module)
     lets_go = is_entering or call in _INSTANT or kind_of_call([], call, stack.module) == "tensor"
@@ -150,17 +146,17 @@ def places_of(stack: Stack) -> list[Place]:
     return [Function(code).place(offset) for code, offset in zip(stack.codes, stack.offsets, strict=True)]
 
 
-def _blamed(frames: Sequence[_Frame], home: tuple[str, ...]) -> int | None:
+def _blamed(frames: Sequence[_Frame], user_paths: tuple[str, ...]) -> int | None:
     """The index of the frame whose line is blamed."""
     files = [frame.function.file for frame in frames]
     for position, (function, _) in enumerate(frames):
         if function.name in _FETCHES and function.library in FOUNDATIONS:
             # Inside a fetch, a line of a library's dataset says more than the user's `for` line around it.
-            inside = users_frame(files[:position], home, UNDER_A_DATASET)
+            inside = users_frame(files[:position], user_paths, UNDER_A_DATASET)
             if inside is not None:
                 return inside
             break
-    return users_frame(files, home)
+    return users_frame(files, user_paths)
 
 
 def _name_of_collection(frames: Sequence[_Frame], blamed: int | None) -> str:
@@ -205,12 +201,12 @@ def _public_name(function: Function) -> str:
     return f"{library}.{function.qualified_name}"
 
 
-def _shown(frames: Sequence[_Frame], home: tuple[str, ...]) -> Iterator[Place]:
+def _shown(frames: Sequence[_Frame], user_paths: tuple[str, ...]) -> Iterator[Place]:
     """The flame graph's frames: each line of the user's, the call that enters each library, and the innermost."""
     kept: list[_Frame] = []
     for frame in frames:
         function = frame.function
-        if _is_users(function, home) or not _is_plumbing(function):
+        if _is_users(function, user_paths) or not _is_plumbing(function):
             if function.library is None and function.name == "<module>":
                 kept.clear()  # a script or a notebook's cell is run by code that is of no interest
             kept.append(frame)
@@ -224,12 +220,12 @@ def _shown(frames: Sequence[_Frame], home: tuple[str, ...]) -> Iterator[Place]:
     previous: str | None = None
     for frame in kept[first:]:
         function = frame.function
-        if _is_users(function, home):
+        if _is_users(function, user_paths):
             yield frame.place
         elif function.library != previous or frame is kept[-1]:
             yield Place(function.file, function.code.co_firstlineno, _public_name(function))
         previous = function.library
 
 
-def _is_users(function: Function, home: tuple[str, ...]) -> bool:
-    return function.library is None or function.file.startswith(home)
+def _is_users(function: Function, user_paths: tuple[str, ...]) -> bool:
+    return function.library is None or function.file.startswith(user_paths)

@@ -22,6 +22,7 @@ class Stack(NamedTuple):
     module: str = ""  # the innermost frame's
     has_entry: bool = False  # whether it ends at one of the functions that it was cut at
     is_late: bool = False  # whether the thread held the GIL for long before it could be read
+    is_collecting: bool = False  # whether a garbage collection had just run, or was running
 
     @property
     def is_idle(self) -> bool:

@@ -11,7 +11,7 @@ from lightning_prof._atomic import Step, at_once
 from lightning_prof._errors import Guard
 from lightning_prof._threads import OwnThread
 from lightning_prof.hardware.threads import State, StateProbe, wake_precisely
-from lightning_prof.sampler.garbage import CollectionTimer
+from lightning_prof.sampler.garbage import CollectionLog, Interval, collection_behind
 from lightning_prof.sampler.neighbours import Neighbours, autograds_stack
 from lightning_prof.sampler.sites import Site
 from lightning_prof.sampler.stacks import Stack, StackReading, read_stack
@@ -56,7 +56,7 @@ class Sampler:
         self.awaited: deque[Sample] = deque(maxlen=_AWAITED_KEPT)  # the latest from others, while training waits
         self.longest_collection: Sample | None = None
         self.locator = Locator(tuple, lambda _: None)
-        self.home: Callable[[], tuple[str, ...]] = tuple
+        self.user_paths: Callable[[], tuple[str, ...]] = tuple
         self.guard = guard
         self.has_run = False
         self._entry_functions = entry_functions
@@ -66,6 +66,8 @@ class Sampler:
         self._neighbours, self._workers = Neighbours(self._ident), Workers()
         self._latest_wait: tuple[int, Any] | None = None  # for a worker: the sample's number, and its moment
         self._thread: OwnThread | None = None
+        self._collections = CollectionLog(self._alarm.now)
+        self._in_collection: tuple[float, Sample] | None = None  # the latest such sample, and when that one began
 
     def start(self) -> None:
         self._thread = OwnThread("sampler", self._run)
@@ -90,19 +92,33 @@ class Sampler:
         return _state_of(self._native_id)
 
     def _run(self) -> None:
-        collections = CollectionTimer(self._alarm.now, self._note_collection)
-        collections.start()
+        self._collections.start()
         try:
             self.guard.call(JOB, self._sample_until_stopped)
         finally:
-            collections.stop()
+            self._collections.stop()
+            self._keep_longest(self._collections.take_ended())
 
-    def _note_collection(self, seconds: float) -> None:
-        """Keep the longest. It would have come sooner or later, so no phase is to blame for it."""
-        if seconds <= (self.longest_collection.seconds if self.longest_collection else _LONG_COLLECTION_S):
+    def _with_collection(self, sample: Sample, stack: Stack, due: float) -> Stack:
+        """The stack, marked if the sample's time went into a garbage collection."""
+        under_way_since = self._collections.under_way_since()
+        ended = self._collections.take_ended()
+        self._keep_longest(ended)
+        began = collection_behind(due, self._alarm.woke, ended, under_way_since)
+        if began is None:
+            return stack
+        self._in_collection = began, sample
+        self._keep_longest(ended)
+        return stack._replace(is_collecting=True)
+
+    def _keep_longest(self, ended: list[Interval]) -> None:
+        """The longest collection would have come sooner or later, so no phase is to blame for it."""
+        if self._in_collection is None:
             return
-        stack, locator = read_stack(self._ident, self._entry_functions), self.locator
-        self.longest_collection = Sample(stack, seconds, "main", None, locator.moment(locator.read()))
+        began, sample = self._in_collection
+        seconds = dict(ended).get(began, began) - began
+        if seconds > (self.longest_collection.seconds if self.longest_collection else _LONG_COLLECTION_S):
+            self.longest_collection = sample._replace(seconds=seconds)
 
     def _sample_until_stopped(self) -> None:
         wake_precisely()
@@ -123,9 +139,10 @@ class Sampler:
                 moment = locator.moment(results[0])
                 state = probe.state() if is_probed else None
                 stack = reading.stack(self._entry_functions, self._alarm.was_late)
-                was_held_up = self._alarm.woke - schedule.due > _HELD_UP_S
-                sample = Sample(stack, schedule.take(self._alarm.woke), "main", state, moment, was_held_up)
-                self._follow(number, sample, stack)
+                due, woke = schedule.due, self._alarm.woke
+                sample = Sample(stack, schedule.take(woke), "main", state, moment, woke - due > _HELD_UP_S)
+                stack = self._with_collection(sample, stack, due)
+                self._follow(number, sample._replace(stack=stack), stack)
                 if self._entry_functions and not stack.has_entry and not self.has_run:
                     return  # the loop has failed before it had a run, and nobody is left to stop this
 
@@ -163,7 +180,7 @@ class Sampler:
             self.samples.append(sample)
             self.awaited.append(sample)
         if number - waited_in < _SAMPLES_AFTER_A_WAIT:
-            self._workers.ask(self.home())
+            self._workers.ask(self.user_paths())
 
 
 def _state_of(native_id: int) -> State | None:

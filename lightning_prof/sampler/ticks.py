@@ -68,14 +68,13 @@ def notice_s() -> float:
 class Alarm:
     """Wakes one thread, with the GIL, at the times that it asks for."""
 
+    now = staticmethod(perf_counter)
+
     def __init__(self) -> None:
         self._cancelled = threading.Lock()  # released to cancel; unlike an Event, it is waited for in C alone
         self._cancelled.acquire()
         self.woke, self.was_late = 0.0, False
         self._lateness_s = 0.0  # a running mean
-
-    def now(self) -> float:
-        return perf_counter()
 
     def cancel(self) -> None:
         self._cancelled.release()

@@ -56,11 +56,11 @@ def _run_worker(connection: Connection, worker_loop: Callable[..., None], *args:
 
 def _answer(connection: Connection, thread: int, native_id: int) -> None:
     wake_precisely()
-    home: tuple[str, ...] = ()
-    sites, probe, alarm = SiteReader(lambda: home), StateProbe(native_id), Alarm()
+    user_paths: tuple[str, ...] = ()
+    sites, probe, alarm = SiteReader(lambda: user_paths), StateProbe(native_id), Alarm()
     with connection:
         while True:
-            due, home = connection.recv()
+            due, user_paths = connection.recv()
             reading = StackReading(thread)
             alarm.wait_until(due, (*reading.steps, *probe.steps))  # `perf_counter` is the same in every process
             state, stack = probe.state(), reading.stack((_WORKER_LOOP,), alarm.was_late)
@@ -80,7 +80,7 @@ class Workers:
     def __init__(self) -> None:
         self._asked: dict[_Channel, float] = {}  # with the seconds that its answer will stand for
 
-    def ask(self, home: tuple[str, ...]) -> None:
+    def ask(self, user_paths: tuple[str, ...]) -> None:
         """Ask those that have gone longest unasked. The notice lets a worker be punctual."""
         free = sorted(
             (channel for channel in _channels() if channel not in self._asked), key=lambda channel: channel.asked_at
@@ -88,7 +88,7 @@ class Workers:
         for channel in free[: max(_ASKED_AT_ONCE - len(self._asked), 1)]:
             channel.asked_at = perf_counter()
             with channel.lock, suppress(OSError):  # the worker has ended
-                channel.connection.send((channel.asked_at + notice_s(), home))
+                channel.connection.send((channel.asked_at + notice_s(), user_paths))
                 self._asked[channel] = 0.0
 
     def answers(self, seconds: float) -> Iterator[tuple[Site, State | None, float]]:

@@ -298,11 +298,11 @@ def _is_path(value: object) -> bool:
 
 def _replace_everywhere(wrappers: dict[int, Function]) -> None:
     """Replace functions, given by their ids, under every name: `bz2` and `tarfile` keep their own for `open`."""
-    homes: list[Any] = [module for name, module in sys.modules.items() if name not in _OWN_THE_ORIGINALS]
-    homes += [getattr(pathlib, "_NormalAccessor", None)]  # Python 3.10's pathlib has them in a class
-    for home in homes:
-        for name, value in list(getattr(home, "__dict__", {}).items()):
+    owners: list[Any] = [module for name, module in sys.modules.items() if name not in _OWN_THE_ORIGINALS]
+    owners += [getattr(pathlib, "_NormalAccessor", None)]  # Python 3.10's pathlib has them in a class
+    for owner in owners:
+        for name, value in list(getattr(owner, "__dict__", {}).items()):
             if id(value) in wrappers:
-                setattr(home, name, wrappers[id(value)])
+                setattr(owner, name, wrappers[id(value)])
     for supported in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids):
         supported.update([wrappers[id(function)] for function in supported if id(function) in wrappers])

@@ -45,7 +45,12 @@ def _parts(batch: Any) -> Iterable[Any]:
 
 
 def _shape_of(batch: Any) -> Any:
-    return batch.shape if type(batch) is Tensor else attribute_of(batch, "shape")
+    if type(batch) is Tensor:
+        return batch.shape
+    if issubclass(type(batch), Tensor):
+        with torch._C.DisableTorchFunction():  # a subclass would hear of it
+            return attribute_of(batch, "shape")
+    return attribute_of(batch, "shape")
 
 
 def count_samples(batch: Any, depth: int = 0) -> int:
@@ -134,8 +139,8 @@ def stated_batch_size(loaders: Sequence[Any]) -> int | None:
     if len(loaders) != 1:
         return None
     loader = loaders[0]
-    for source in (loader, getattr(loader, "batch_sampler", None)):
-        size = getattr(source, "batch_size", None)
+    for source in (loader, attribute_of(loader, "batch_sampler")):
+        size = attribute_of(source, "batch_size")
         if isinstance(size, int):
             return size
     return None

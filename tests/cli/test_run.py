@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import pytorch_lightning
+from lightning.pytorch import Trainer
 
 from lightning_prof import ProfilerSuite, Report
 from lightning_prof.cli.main import main
@@ -48,6 +49,34 @@ def test_arguments_and_exit_status_pass_through(capsys):
 def test_a_script_with_its_own_suite_gets_no_second():
     run("--dirpath", "out", callbacks="__import__('lightning_prof').ProfilerSuite(warmup_steps=1, dirpath='x'), ")
     assert (Report.load("out").steps.warmup, Report.load("out").warnings) == (1, [])
+
+
+def test_a_trainers_callbacks_are_the_scripts_own_before_and_after_each_call():
+    Path("train.py").write_text("""
+from lightning.pytorch.callbacks import ModelCheckpoint
+from tests.toys import Toy, loader, trainer
+
+fitter = trainer(saving := ModelCheckpoint("saved"), enable_checkpointing=True, limit_val_batches=0)
+assert fitter.callbacks == [saving]
+fitter.fit(Toy(), loader())
+assert fitter.callbacks == [saving]
+fitter.test(Toy(), loader(3))
+assert fitter.callbacks == [saving]
+""")
+    fit = Trainer.fit
+    assert main(["run", "--dirpath", "out", "train.py"]) == 0
+    assert [Report.load(f"out/{name}.json").steps.count for name in ("report", "report-test")] == [10, 3]
+    assert Trainer.fit is fit
+
+
+@pytest.mark.slow
+def test_a_program_that_the_script_starts_keeps_its_stdout():
+    Path("trial.py").write_text("from tests.toys import *\ntrainer(limit_val_batches=0).fit(Toy(), loader())\nprint(5)")
+    Path("sweep.py").write_text(
+        "import subprocess, sys\nprint(int(subprocess.check_output([sys.executable, 'trial.py'])))"
+    )
+    result = python("-m", "lightning_prof", "run", "sweep.py")
+    assert (result.stdout, "gradient" in result.stderr) == ("5\n", True)
 
 
 def test_a_script_with_no_trainer_is_told_so(capsys):

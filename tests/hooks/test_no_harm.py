@@ -1,6 +1,7 @@
 """A watched program runs none of its code for us, keeps what is the process's, and finds wrapped things unchanged."""
 
 import gc
+import inspect
 import io
 import pickle
 import signal
@@ -18,6 +19,8 @@ import cloudpickle
 import gymnasium
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
@@ -97,6 +100,47 @@ def test_no_method_of_a_dataset_or_a_batch_is_called_for_us(loop, kind):
         return list(calls)
 
     assert calls_in_a_run(True) == calls_in_a_run(False)
+
+
+@pytest.mark.parametrize("is_a_trainer", [False, True])
+def test_no_override_in_a_model_a_sampler_or_a_tensor_is_called_for_us(is_a_trainer):
+    calls = []
+
+    class Heard(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            calls.append(function.__name__)
+            return super().__torch_function__(function, types, args, kwargs)
+
+    class Sizes:
+        def __iter__(self):
+            return iter([[0, 1]] * 8)
+
+        @property
+        def batch_size(self):
+            calls.append("batch_size")
+
+    class Model(AnyBatch):
+        def parameters(self):  # it takes no `recurse`
+            calls.append("parameters")
+            return super().parameters()
+
+    def calls_in_a_run(is_profiled):
+        calls.clear()
+        module, suite = Model(), ProfilerSuite()
+        batches = DataLoader(range(2), batch_sampler=Sizes(), collate_fn=lambda _: torch.ones(2).as_subclass(Heard))
+        if is_a_trainer:
+            toys.trainer(*[suite] * is_profiled, limit_val_batches=0).fit(module, batches)
+            return list(calls), suite.report
+        optimizer = module.configure_optimizers()
+        with profile() if is_profiled else torch.enable_grad() as run:
+            for _ in batches:
+                module.layer(torch.ones(4)).sum().backward()
+                optimizer.step()
+        return list(calls), run and run.report
+
+    (bare, _), (profiled, report) = calls_in_a_run(False), calls_in_a_run(True)
+    assert (profiled, report.warnings, report.system.parameters, report.steps.samples_per_step) == (bare, [], 5, 2)
 
 
 def test_what_a_mapping_holds_is_still_counted():
@@ -213,6 +257,32 @@ def test_a_script_that_makes_sigterm_an_exit_has_its_ending_saved():
 
 
 @pytest.mark.slow
+def test_ctrl_c_during_a_garbage_collection_is_not_lost():
+    source = """
+import _thread, gc, signal
+import lightning_prof
+
+class Interrupting:
+    __del__ = _thread.interrupt_main  # as a signal does, it leaves the handler to the next Python that runs
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+gc.callbacks.clear()
+with lightning_prof.profile():
+    train()
+    gc.collect()
+    try:
+        cycle = Interrupting()
+        cycle.itself = cycle
+        del cycle
+        gc.collect()
+        train()
+    except KeyboardInterrupt:
+        print("interrupted")
+"""
+    assert run_script(TRAINING + source).stdout.startswith("interrupted")
+
+
+@pytest.mark.slow
 def test_a_closed_pipe_on_our_thread_does_not_kill_a_script_that_has_the_default_sigpipe():
     script = """
         import os, signal
@@ -285,6 +355,24 @@ def test_a_class_that_is_pickled_by_value_loads_without_us():
         pickled = cloudpickle.dumps((Walk, Constant))
     walk, constant = loaded_without_us(pickled)
     assert (walk().step(7), constant.step(None)) == (7, "stepped")
+
+
+def test_a_logger_that_is_pickled_by_its_parts_during_a_fit_loads_without_us():
+    pickled = []
+    saving = LambdaCallback(on_train_epoch_end=lambda trainer, _: pickled.append(cloudpickle.dumps(trainer.logger)))
+    toys.profile(None, saving, logger=CSVLogger("logs"))
+    logger = loaded_without_us(pickled[0])
+    assert logger.log_metrics.__func__ is CSVLogger.log_metrics
+
+
+def test_a_wrapped_method_keeps_its_arguments_and_a_coroutine_stays_one():
+    class Remote(gymnasium.Env):
+        async def step(self, action):
+            pass
+
+    with profile():
+        arguments = inspect.getfullargspec(torch.optim.lr_scheduler.ReduceLROnPlateau.step).args
+        assert (arguments, inspect.iscoroutinefunction(Remote.step)) == (["self", "metrics", "epoch"], True)
 
 
 def test_a_model_that_is_saved_whole_while_its_calls_are_noted_loads_without_us():

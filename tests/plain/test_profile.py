@@ -355,5 +355,5 @@ def test_a_library_that_runs_the_loop_is_the_users_and_one_that_only_starts_it_i
     model = nn.Linear(2, 2)
     with profile(model) as run:
         launch(lambda: fit(lambda: model(torch.ones(2)).sum()))
-        home = run._driver._loop.home()
-    assert [folder for folder in home if folder.startswith("/env")] == ["/env/site-packages/trainers/"]
+        user_paths = run._driver._loop.user_paths()
+    assert [folder for folder in user_paths if folder.startswith("/env")] == ["/env/site-packages/trainers/"]

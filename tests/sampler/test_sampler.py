@@ -27,6 +27,7 @@ from lightning_prof.collectors.lines.idleness import find_segments
 from lightning_prof.collectors.lines.tally import MAX_STACKS, Key, Tally, tally_for
 from lightning_prof.hardware.threads import StateProbe
 from lightning_prof.report.lines import Place
+from lightning_prof.sampler.garbage import collection_behind
 from lightning_prof.sampler.sites import Site
 from lightning_prof.sampler.thread import Sampler
 from lightning_prof.sampler.ticks import Schedule
@@ -324,3 +325,18 @@ def test_an_error_in_prepare_data_leaves_no_thread_even_if_another_callback_fail
     for thread in own_threads():
         thread.join(30)
     assert own_threads() == []
+
+
+@pytest.mark.parametrize(
+    ("ended", "under_way_since", "began"),
+    [
+        ([(0.9, 1.4)], None, 0.9),  # it fell due in one
+        ([(1.1, 1.2), (1.3, 1.9)], None, 1.3),  # it waited mostly for two
+        ([(1.1, 1.2)], None, None),  # it waited mostly for a long call, which set one off
+        ([(0.2, 0.9), (2.1, 2.9)], None, None),
+        ([], 0.5, 0.5),  # a finalizer has let go of the GIL
+        ([], 2.5, None),
+    ],
+)
+def test_which_collection_a_sample_is_of(ended, under_way_since, began):
+    assert collection_behind(1.0, 2.0, ended, under_way_since) == began

@@ -12,6 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_leaves
 
 from lightning_prof._errors import Guard
+from lightning_prof._inert import weights_of
 from lightning_prof.analysis.traces.names import LAYER
 from lightning_prof.hooks.installer import bound, installed, wrapping
 from lightning_prof.hooks.torch import LAYER_CALL
@@ -118,7 +119,7 @@ class LayerMarks:
         for name, layer in totals.items():
             module = self._modules[name]
             layer.type, layer.flops = type(module).__name__, layer.flops / steps
-            layer.parameters = sum(weight.numel() for weight in module.parameters() if not nn.parameter.is_lazy(weight))
+            layer.parameters = sum(weight.numel() for weight in weights_of(module) if not nn.parameter.is_lazy(weight))
             layer.activation_bytes //= steps
         return [totals[name] for name in self._modules if name in totals]
 

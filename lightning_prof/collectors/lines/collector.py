@@ -62,7 +62,7 @@ class Lines(Collector):
 
     timeline: Timeline
     sampler: Sampler
-    home: Callable[[], tuple[str, ...]]
+    user_paths: Callable[[], tuple[str, ...]]
     startup_parts: Mapping[str, str]  # by the name of the function that each is
     gpu: GpuWatch | None = None
     _tallies: dict[Key, Tally] = field(default_factory=dict)
@@ -70,7 +70,7 @@ class Lines(Collector):
     _hooks: ExitStack = field(default_factory=ExitStack)
 
     def __post_init__(self) -> None:
-        self._sites = SiteReader(self.home)
+        self._sites = SiteReader(self.user_paths)
 
     def set_up(self) -> None:
         timeline, recorder = self.timeline, self.timeline.recorder
@@ -84,7 +84,7 @@ class Lines(Collector):
             iter(recorder.clock, None),
         )
         self.sampler.locator = Locator(partial(next, zip(*parts, strict=False)), _moment)
-        self.sampler.home = self.home
+        self.sampler.user_paths = self.user_paths
         self._hooks.enter_context(installed(WORKER_HOOKS, self.sampler.guard))
 
     def start(self) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from lightning_prof._errors import is_out_of_memory
+from lightning_prof._inert import buffers_of, weights_of
 from lightning_prof.collectors.base import NEVER, Collector, Model
 from lightning_prof.collectors.memory.inventory import Inventories
 from lightning_prof.collectors.memory.leaks import (
@@ -47,7 +48,7 @@ class MemoryBreakdown(Collector):
     device: Device
     tensor_device: str  # the type of the device that the model is on
     model: Model
-    home: Callable[[], tuple[str, ...]] = tuple  # installed code that counts as the user's
+    user_paths: Callable[[], tuple[str, ...]] = tuple  # installed code that counts as the user's
     predictions: Callable[[], Sequence[Any]] = tuple
     _parts: dict[str, int] = field(default_factory=dict)
     _baseline: int | None = None
@@ -59,7 +60,7 @@ class MemoryBreakdown(Collector):
     _holders: list[Holder] = field(default_factory=list)
 
     def set_up(self) -> None:
-        self._inventories = Inventories(self.model, self.home, self.predictions)
+        self._inventories = Inventories(self.model, self.user_paths, self.predictions)
         self._counters = HostCounters()
         self.sampler = MemorySampler(self.device, self._counters)
 
@@ -73,10 +74,10 @@ class MemoryBreakdown(Collector):
         count = ByteCount(self.tensor_device if self.sampler.cuda else "cpu")
         optimizers = [getattr(given, "optim", given) for given in self.model.optimizers()]  # ZeRO's local one
         state = tree_leaves([list(getattr(optimizer, "state", {}).values()) for optimizer in optimizers])
-        parameters = [*self.model.parameters(), *(weight for module in modules for weight in module.parameters())]
+        parameters = [*self.model.parameters(), *(weight for module in modules for weight in weights_of(module))]
         parts = {
             "parameter": count.of(parameters),
-            "buffer": count.of(buffer for module in modules for buffer in module.buffers()),
+            "buffer": count.of(buffer for module in modules for buffer in buffers_of(module)),
             "gradient": count.of(parameter.grad for parameter in parameters),
             "optimizer": count.of(value for value in state if isinstance(value, Tensor)),
         }

@@ -29,8 +29,8 @@ def _pixel_bytes(canvas: Any) -> int:
 
 
 class OpenFigures:
-    def __init__(self, home: Callable[[], tuple[str, ...]]) -> None:
-        self._home = home
+    def __init__(self, user_paths: Callable[[], tuple[str, ...]]) -> None:
+        self._user_paths = user_paths
         self._hooks: ExitStack | None = None
         self._opened_at: dict[Any, Place] = {}  # by the figure's number
 
@@ -50,7 +50,7 @@ class OpenFigures:
 
     def _noting_place(self, open_figure: Callable[..., Any]) -> Callable[..., Any]:
         def wrapped(*args: Any, **kwargs: Any) -> Any:
-            place = calling_place(self._home(), outside="matplotlib")
+            place = calling_place(self._user_paths(), outside="matplotlib")
             if args and place is not None:
                 self._opened_at[args[0]] = place
             return open_figure(*args, **kwargs)

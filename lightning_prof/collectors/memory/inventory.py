@@ -10,6 +10,7 @@ from itertools import pairwise
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from lightning_prof._inert import buffers_of, weights_of
 from lightning_prof.collectors.base import Model
 from lightning_prof.collectors.memory.figures import OpenFigures
 from lightning_prof.collectors.memory.footprints import GRAPH_NODES_PER_HOLDER, Footprint, Walk
@@ -61,13 +62,13 @@ class Inventories:
     """Takes the inventories of one run."""
 
     def __init__(
-        self, model: Model, home: Callable[[], tuple[str, ...]], predictions: Callable[[], Sequence[Any]]
+        self, model: Model, user_paths: Callable[[], tuple[str, ...]], predictions: Callable[[], Sequence[Any]]
     ) -> None:
         self.taken: list[Inventory] = []  # the first, and the latest few
         self._model = model
-        self._home = home
+        self._user_paths = user_paths
         self._predictions = predictions
-        self._figures = OpenFigures(home)
+        self._figures = OpenFigures(user_paths)
 
     def record(self, step: int) -> None:
         """Take an inventory and keep it. Call this on the training thread, whose locals no other can read safely."""
@@ -83,12 +84,12 @@ class Inventories:
     def take(self, step: int, with_buffers: bool = True) -> Inventory:
         """Measure every root but the model's parameters. Its buffers can grow, as a queue of features does."""
         modules = self._model.modules()
-        reader = ObjectReader(self._home())
+        reader = ObjectReader(self._user_paths())
         counted = ByteCount()  # what it has met once is left out from then on
         for module in modules:
-            counted.of(module.parameters())
+            counted.of(weights_of(module))
             if not with_buffers:
-                counted.of(module.buffers())
+                counted.of(buffers_of(module))
         known = {id(value): value for value in (*modules, *self._model.helpers()) if value is not None}
         scopes = users_scopes(reader.is_users, {type(value).__module__ for value in known.values()})
         # A global goes by its own name, even where an object such as IPython's shell leads to all of them.

@@ -115,13 +115,13 @@ def _is_opaque(kind: type) -> bool:
 class ObjectReader:
     """Reads objects' attributes. It remembers the classes that it has met, so it must not outlive one walk."""
 
-    def __init__(self, home: tuple[str, ...]) -> None:
-        self._home = home
+    def __init__(self, user_paths: tuple[str, ...]) -> None:
+        self._user_paths = user_paths
         self._facts: dict[int, ClassFacts] = {}
         self._fields: dict[int, dict[str, Any]] = {}
 
     def is_users(self, file: str) -> bool:
-        return library_of(file) in (None, f"{PROFILER}.workloads") or file.startswith(self._home)
+        return library_of(file) in (None, f"{PROFILER}.workloads") or file.startswith(self._user_paths)
 
     def is_users_class(self, kind: type) -> bool:
         module = members_of(kind).get("__module__")

@@ -69,7 +69,7 @@ class PlainLoop:
         self.given_loggers = loggers
         self._precision: str | None = None
         self._earlier_updates: dict[int, int] = {}  # by the id of each optimizer that has updated
-        self._home: tuple[str, ...] = ()
+        self._user_paths: tuple[str, ...] = ()
         self._steps_done: Callable[[], int] = lambda: 0
         self.device = device_in_use(parameter.device for parameter in self.parameters())
 
@@ -90,7 +90,10 @@ class PlainLoop:
     def note_first_backward(self, loss: Tensor, stack: Iterable[FrameType]) -> None:
         """A library that runs the loop, such as transformers, counts as the user's."""
         files = (frame.f_code.co_filename for frame in stack if uses_torch(frame))
-        self._home = (*folders_of_libraries(files), *(path for module in self.modules() for path in home_of(module)))
+        self._user_paths = (
+            *folders_of_libraries(files),
+            *(path for module in self.modules() for path in home_of(module)),
+        )
         self._precision = precision_of(self.parameters(), loss)
 
     def _models_as_called(self) -> list[nn.Module]:
@@ -118,8 +121,8 @@ class PlainLoop:
     def method_owners(self) -> Sequence[object]:
         return self.modules()
 
-    def home(self) -> tuple[str, ...]:
-        return self._home
+    def user_paths(self) -> tuple[str, ...]:
+        return self._user_paths
 
     def optimizer_steps(self) -> int:
         return self.tracker.updates

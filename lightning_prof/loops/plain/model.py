@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lightning_prof._inert import items_of
+from lightning_prof._inert import items_of, weights_of
 from lightning_prof._origins import FOUNDATIONS, is_a, library_of
 from lightning_prof.collectors.memory.objects import ObjectReader, users_scopes
 from lightning_prof.collectors.optimizers import parameters_of
@@ -43,7 +43,7 @@ def objects_in_reach(*kinds: type) -> list[Any]:
         library = library_of(file)
         return library is None or (file in running and library not in FOUNDATIONS)
 
-    reader = ObjectReader(home=())
+    reader = ObjectReader(user_paths=())
     scopes = users_scopes(is_followed, defining=())
     pending = deque((value, 0) for scope in scopes for value in scope.variables.values())
     seen: dict[int, Any] = {}
@@ -80,7 +80,7 @@ def trained_modules(objects: Iterable[Any], optimizers: Iterable[Any]) -> list[n
     trained = set(map(id, parameters_of(optimizers)))
     # A module that is still being made has no layers yet.
     modules = [value for value in objects if issubclass(type(value), nn.Module) and "_modules" in vars(value)]
-    holders = [module for module in modules if not trained.isdisjoint(map(id, module.parameters()))]
+    holders = [module for module in modules if not trained.isdisjoint(map(id, weights_of(module)))]
     inner = {id(layer) for module in holders for layer in module.modules() if layer is not module}
     return [module for module in holders if id(module) not in inner]
 

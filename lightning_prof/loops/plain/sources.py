@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from lightning_prof._inert import attribute_of
 from lightning_prof.collectors.progress import Length
 from lightning_prof.recording.bookmark import Bookmark
 from lightning_prof.recording.ledger import Span
@@ -23,8 +24,8 @@ class LoaderFacts:
     def __init__(self, loader: DataLoader[Any]) -> None:
         self.batch_size, self.num_workers = loader.batch_size, loader.num_workers
         self.persistent_workers, self.pin_memory = loader.persistent_workers, loader.pin_memory
-        self.batch_sampler = SimpleNamespace(batch_size=getattr(loader.batch_sampler, "batch_size", None))
-        self.sampler = SimpleNamespace(num_replicas=getattr(loader.sampler, "num_replicas", None))
+        self.batch_sampler = SimpleNamespace(batch_size=attribute_of(loader.batch_sampler, "batch_size"))
+        self.sampler = SimpleNamespace(num_replicas=attribute_of(loader.sampler, "num_replicas"))
         self.loader = weakref.ref(loader)
 
     @property

@@ -50,7 +50,7 @@ def _ancestors() -> list[int]:
     return [parent.pid for parent in psutil.Process().parents()]
 
 
-def _discard(path: str, home: int) -> None:
-    if home == os.getpid():
+def _discard(path: str, creator_pid: int) -> None:
+    if creator_pid == os.getpid():
         with suppress(OSError):
             os.unlink(path)

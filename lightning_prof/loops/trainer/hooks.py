@@ -63,8 +63,8 @@ def phase_of_hook(trainer: Any, stage: str, kind: str, owner: str, hook: str) ->
 
 
 def overrides(owner: object, hook: str) -> bool:
-    home = getattr(getattr(owner, hook, None), "__module__", None) or ""
-    return not (home.startswith(("lightning.", "pytorch_lightning.")) and home.endswith(_LIGHTNING_DEFAULTS))
+    module = getattr(getattr(owner, hook, None), "__module__", None) or ""
+    return not (module.startswith(("lightning.", "pytorch_lightning.")) and module.endswith(_LIGHTNING_DEFAULTS))
 
 
 def steps_fetch_their_own_batches(trainer: Any) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_prof._errors import Guard
+from lightning_prof._inert import attribute_of, weights_of
 from lightning_prof._origins import home_of, is_a
 from lightning_prof.collectors.extra_pass import Replay
 from lightning_prof.collectors.progress import Length, Origin
@@ -66,13 +67,13 @@ class TrainerLoop:
         return [self._module]
 
     def parameters(self) -> Iterable[Tensor]:
-        return list(self._module.parameters())
+        return weights_of(self._module)
 
     def optimizers(self) -> Sequence[Any]:
         return list(self._trainer.optimizers)
 
     def helpers(self) -> Sequence[object]:
-        helpers = [getattr(loader, "dataset", None) for loader in self.loaders()]
+        helpers = [attribute_of(loader, "dataset") for loader in self.loaders()]
         for callback in self._trainer.callbacks:
             if not isinstance(callback, Options) and not is_a(callback, "ProgressBar"):
                 helpers.append(callback)
@@ -84,7 +85,7 @@ class TrainerLoop:
     def method_owners(self) -> Sequence[object]:
         return [self._module, self._trainer.datamodule]
 
-    def home(self) -> tuple[str, ...]:
+    def user_paths(self) -> tuple[str, ...]:
         return home_of(self._module)
 
     def optimizer_steps(self) -> int:
