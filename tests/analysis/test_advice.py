@@ -283,6 +283,15 @@ def test_a_few_slow_steps_at_the_end_are_no_growth_of_work():
     assert (report.steps.max_s > 0.4, work_grew(report)) == (True, False)
 
 
+@pytest.mark.parametrize(("cpus_used", "hooks_share"), [(1.0, 0.6), (1.95, 1.0)])
+def test_a_hook_keeps_the_wait_for_a_cpu_that_the_processs_own_threads_cause(cpus_used, hooks_share):
+    report = paced(hook=lambda step: 30)
+    report.system.cpus_per_rank = report.system.torch_threads = 2
+    report.cpu = CpuUse(report.wall_s, cpus_used * report.wall_s, 0.6 * report.wall_s, 0.4 * report.wall_s)
+    lost = {finding.kind: finding.seconds_lost for finding in find(report)}
+    assert lost["slow_hook"] == pytest.approx(hooks_share * report.phases["hooks"].steady_s, rel=0.03)
+
+
 def test_a_hook_that_grows_is_one_finding():
     report = paced(hook=lambda step: step / 4)
     path = "hooks/Paced.on_train_batch_start"

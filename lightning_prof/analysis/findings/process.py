@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from lightning_prof._phases import STAGE_PHASE
+from lightning_prof._phases import STAGE_PHASE, is_within, top_of
 from lightning_prof._units import counted, line_name
 from lightning_prof.analysis import thresholds
 from lightning_prof.analysis.account.costs import Account
@@ -120,6 +120,15 @@ def _cpus_taken(account: Account) -> Finding | None:
         return None  # it is the loader's own workers that have the CPUs, and they are too slow even so
 
     cpus, threads = cpus_of_a_rank(report.system), report.system.torch_threads or 1
+    is_its_own_doing = report.cpu.process_s > thresholds.NEARLY_ALL_CPU_TIME * cpus * report.cpu.elapsed_s
+    if is_its_own_doing:
+        # A hook or a loader that wakes a library's threads would take its own waiting with it, if it were mended.
+        step = STAGE_PHASE[report.stage]
+        costs = costs.where(
+            lambda cost: top_of(cost.phase) in (step, "other") and not is_within(cost.phase, f"{step}/data")
+        )
+        if not account.matters(costs.seconds):
+            return None
     users, fewer = counted(threads, "thread"), ""
     if workers:
         users += f" and num_workers={workers}"
@@ -131,7 +140,7 @@ def _cpus_taken(account: Account) -> Finding | None:
         f"{counted(cpus, 'CPU')}, for {users}."
     )
     advice = f"Look for other processes on these CPUs, or ask for more CPUs{fewer}."
-    if report.cpu.process_s > thresholds.NEARLY_ALL_CPU_TIME * cpus * report.cpu.elapsed_s:
+    if is_its_own_doing:
         evidence += " The process's own threads took nearly all of the CPU time."
         advice = (
             "Libraries such as NumPy and OpenCV keep threads of their own beside torch's. Limit those, as with "
