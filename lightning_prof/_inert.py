@@ -44,6 +44,11 @@ def attribute_of(owner: object, name: str) -> Any:
     return getattr(owner, name, None)
 
 
+def is_declared(owner: object, name: str) -> bool:
+    """Whether the object or its class has the name, so that no `__getattr__` would be asked for it."""
+    return name in attributes_of(owner) or _member(type(owner), name) is not None
+
+
 def attributes_of(owner: object) -> dict[str, Any]:
     """The instance's own `__dict__`; empty if it has none, or if a proxy has put a property in its place."""
     member = _member(type(owner), "__dict__")

@@ -3,6 +3,7 @@
 TOP_LEVEL = (
     "rollout",
     "gradient",
+    "inference",
     "validation",
     "test",
     "predict",
@@ -21,6 +22,10 @@ EVALUATION = ("validation", "test", "predict")
 
 # A rollout phase with one of these words in its path holds an expert's calls, and not the policy's.
 ORACLE_PATTERN = r"oracle|expert|teacher"
+
+GENERATE = "rollout/generate"
+REWARD = "rollout/reward"
+ACTOR_WAIT = "rollout/wait"
 
 # The profiler's own occasional work, such as exporting a trace. It is never part of a step.
 OWN_WORK = "hooks/lightning_prof"
@@ -42,7 +47,7 @@ WAITING_FOR_RANKS = ("gradient/backward", RANK_WAIT)
 
 def outside_steps(stage: str) -> set[str]:
     """The top-level phases whose time is not step time."""
-    return {"rollout", "validation", "checkpoint"} - {STAGE_PHASE[stage]}
+    return {"rollout", "inference", "validation", "checkpoint"} - {STAGE_PHASE[stage]}
 
 
 def top_of(path: str) -> str:

@@ -119,6 +119,10 @@ SMALL_POLICY_BATCH = 8
 LEAST_CALLS_PER_ROUND = 16
 # About what it costs to pass one environment's step between processes.
 ENV_STEP_HANDOVER_SECONDS = 0.0002
+# Of the tokens that generation computes. Lengths always differ, and below this no way of batching gains enough.
+LONG_TAIL_SHARE = 0.5
+# A new token for fewer sequences than this costs about the same as one for a single sequence.
+SMALL_GENERATION_BATCH = 4
 
 # Ranks
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
@@ -16,6 +16,16 @@ NEVER = math.inf
 # for `unmeasured`, `internal` and `captures`, to which any may add.
 Section = dict[str, Any]
 _EVEN_AFTER_A_FAULT = ("stop", "publish")
+
+
+class Ratio(NamedTuple):
+    """A logger metric that is a share, a mean or a rate, as its two sums since the collector was last asked."""
+
+    amount: float
+    per: float
+
+
+Metrics = dict[str, float | Ratio]
 
 
 class Collector:
@@ -60,7 +70,7 @@ class Collector:
     def in_background(self) -> None:
         """On the background thread, at least once a second."""
 
-    def add_metrics(self, metrics: dict[str, float]) -> None:
+    def add_metrics(self, metrics: Metrics) -> None:
         """Add this collector's logger metrics."""
 
     def give_up(self) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from lightning_prof._phases import parent_of
-from lightning_prof.collectors.base import Collector, Section
+from lightning_prof.collectors.base import Collector, Metrics, Ratio, Section
 from lightning_prof.recording import counters
 from lightning_prof.recording.counters import Counters
 from lightning_prof.recording.ledger import Work
@@ -27,7 +27,7 @@ class PhaseMetrics(Collector):
     _totals: list[float] = field(default_factory=list)
     _steps: int = 0
 
-    def add_metrics(self, metrics: dict[str, float]) -> None:
+    def add_metrics(self, metrics: Metrics) -> None:
         ledger, tree = self.timeline.ledger, self.timeline.recorder.tree
         totals, steps = ledger.totals(), ledger.timed.steps + ledger.untimed.steps - ledger.warmup_steps
         row, new_steps = minus(totals, self._totals), steps - self._steps
@@ -38,10 +38,10 @@ class PhaseMetrics(Collector):
         ever, lately = tree.with_children(totals), tree.with_children(row)
         for path, seconds in lately.items():
             if "/" not in path and ever[path]:
-                metrics[f"prof/share/{path}"] = min(seconds / elapsed, 1.0)
+                metrics[f"prof/share/{path}"] = Ratio(min(seconds, elapsed), elapsed)
         children = [path for path in lately if parent_of(path) == "gradient" and ever[path]] if new_steps else []
         for path in children[:_MAX_GRADIENT_METRICS]:
-            metrics[f"prof/{path}_s"] = lately[path] / new_steps
+            metrics[f"prof/{path}_s"] = Ratio(lately[path], new_steps)
 
 
 @dataclass
@@ -56,7 +56,7 @@ class StepMetrics(Collector):
     _unseen: Work = field(default_factory=Work)
     _untimed: Work = field(default_factory=Work)
 
-    def add_metrics(self, metrics: dict[str, float]) -> None:
+    def add_metrics(self, metrics: Metrics) -> None:
         ledger = self.timeline.ledger
         timed, untimed = ledger.timed.since(self._timed), ledger.untimed.since(self._untimed)
         unseen_s = ledger.unseen.since(self._unseen).step_s
@@ -64,10 +64,10 @@ class StepMetrics(Collector):
         work = timed if timed.steps else untimed
         if not work.steps:
             return  # the device has not finished a step since the last call
-        metrics["prof/step_time_s"] = work.step_s / work.steps
+        metrics["prof/step_time_s"] = Ratio(work.step_s, work.steps)
         for name, count in (("prof/samples_per_s", work.samples), ("prof/tokens_per_s", work.tokens)):
             if count and work.step_s > unseen_s:
-                metrics[name] = count * self.batches_a_step() / (work.step_s - unseen_s)
+                metrics[name] = Ratio(count * self.batches_a_step(), work.step_s - unseen_s)
 
 
 @dataclass
@@ -90,13 +90,13 @@ class Counts(Collector):
         if self.counters in counters.recording:
             counters.recording.remove(self.counters)
 
-    def add_metrics(self, metrics: dict[str, float]) -> None:
+    def add_metrics(self, metrics: Metrics) -> None:
         totals, now = self.counters.totals(), self.recorder.last
         elapsed_s = now - (self.recorder.started if self._logged_at is None else self._logged_at)
         if elapsed_s > 0:
             for name, total in totals.items():
                 metrics[f"prof/counts/{name}"] = total
-                metrics[f"prof/counts/{name}_per_s"] = (total - self._logged.get(name, 0)) / elapsed_s
+                metrics[f"prof/counts/{name}_per_s"] = Ratio(total - self._logged.get(name, 0), elapsed_s)
         self._logged, self._logged_at = totals, now
 
     def section(self, times: Report) -> Section:

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
 from lightning_prof._errors import Guard
-from lightning_prof._phases import ORACLE_PATTERN, top_of
+from lightning_prof._phases import ORACLE_PATTERN, leaf_of, top_of
 from lightning_prof.recording.ledger import Span
 from lightning_prof.recording.marks import this_thread
 from lightning_prof.recording.recorder import Listener, Recorder
@@ -48,6 +48,7 @@ class PolicyWatch(Listener):
         """`on_call` gets the batch, and must make a phase boundary."""
         self.calls = self.samples = 0
         self.place: Place | None = None
+        self.observation_size: int | None = None  # the elements of the latest, where that was of one environment
         self._recorder, self._guard, self._user_paths, self._on_call = recorder, guard, user_paths, on_call
         self._latest: NetworkCall | None = None
         self._hook: RemovableHandle | None = None
@@ -84,9 +85,12 @@ class PolicyWatch(Listener):
             self.place = call.place or self.place
         return call
 
+    def has_just_seen_a_call(self) -> bool:
+        return self._latest is not None and self._latest.at == self._recorder.last
+
     def _set_hook(self) -> None:
         if self._hook is None and not self.has_given_way and not (self._latest and self._latest.is_in_rollout):
-            if _uses_compile():
+            if uses_compile():
                 self.has_given_way = True
                 self.stop()
             else:
@@ -105,8 +109,12 @@ class PolicyWatch(Listener):
     def _note_call(self, args: tuple[Any, ...]) -> None:
         path = self._recorder.current.path
         is_in_rollout = top_of(path) == "rollout"
-        batch = _batch_of(args)
-        if batch and not (is_in_rollout and re.search(ORACLE_PATTERN, path)):
+        if leaf_of(path) in ("env_step", "env_reset"):  # TorchRL's environments are made of modules
+            return
+        batch = _batch_of(args, self.observation_size)
+        if not batch:  # it takes keywords or a TensorDict, and a layer inside it will show the batch
+            self._set_hook()
+        elif not (is_in_rollout and re.search(ORACLE_PATTERN, path)):
             self._on_call(batch)
             # Reading the stack is dear, so it is done ever more rarely.
             is_a_power_of_two = self.calls & (self.calls - 1) == 0
@@ -121,7 +129,7 @@ def _only_passes_on(module: Any) -> bool:
     )
 
 
-def _uses_compile() -> bool:
+def uses_compile() -> bool:
     """Compiled code is guarded on the hooks of all modules, and would be compiled anew for each one that is set."""
     dynamo = sys.modules.get("torch._dynamo.eval_frame")
     if dynamo is None:
@@ -129,9 +137,11 @@ def _uses_compile() -> bool:
     return any(dynamo.cached_backends.values()) or sys.modules["torch._dynamo.convert_frame"].FRAME_COUNTER > 0
 
 
-def _batch_of(args: tuple[Any, ...]) -> int:
+def _batch_of(args: tuple[Any, ...], observation_size: int | None) -> int:
     """One observation may come with no batch dimension."""
     if not args or not isinstance(args[0], torch.Tensor):
         return count_samples(args)
+    if args[0].numel() == observation_size:
+        return 1
     dimensions_of_one = 1 if args[0].is_floating_point() else 0  # a vector of features, or a state's number
     return 1 if args[0].ndim <= dimensions_of_one else args[0].shape[0]

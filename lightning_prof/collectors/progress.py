@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from lightning_prof._phases import OWN_WORK, outside_steps
-from lightning_prof.collectors.base import Collector, Section
+from lightning_prof.collectors.base import Collector, Metrics, Section
 from lightning_prof.recording.timeline import Timeline
 from lightning_prof.report.progress import Progress
 from lightning_prof.report.schema import Report
@@ -162,7 +162,7 @@ class TimeLeft(Collector):
             between += self._length.validation_batches * self._total * batch_s
         return in_steps / ledger.timed.steps * (self._total - now) + between
 
-    def add_metrics(self, metrics: dict[str, float]) -> None:
+    def add_metrics(self, metrics: Metrics) -> None:
         left_s = self._seconds_left() if self._logs else None
         if left_s is not None:
             metrics["prof/time_left_s"] = left_s

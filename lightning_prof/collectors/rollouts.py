@@ -1,26 +1,49 @@
 """Files environments' steps and resets under `rollout`, with the policy's calls between them, and counts them."""
 
+import math
+import os
+import threading
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 
 from lightning_prof._errors import Guard
-from lightning_prof._phases import EVALUATION
+from lightning_prof._patches import inside
+from lightning_prof._phases import ACTOR_WAIT, EVALUATION, top_of
 from lightning_prof.collectors.base import Collector, Section
 from lightning_prof.collectors.policy import PolicyWatch
+from lightning_prof.collectors.purposes import Purposes
+from lightning_prof.hooks import environments
 from lightning_prof.hooks.environments import ENVIRONMENT_HOOKS
-from lightning_prof.hooks.installer import installed
+from lightning_prof.hooks.installer import bound, installed, wrapping
+from lightning_prof.hooks.python import THREAD_WAITS
 from lightning_prof.recording.counters import ENV_STEPS, EPISODES, Counters
 from lightning_prof.recording.marks import Mark, automatic_phase, this_thread
 from lightning_prof.recording.timeline import Timeline
 from lightning_prof.report.rollouts import Rollouts
 from lightning_prof.report.schema import Report
+from lightning_prof.sampler.stacks import read_stack
 
-_CALLS = {name: automatic_phase(f"rollout/env_{name}") for name in ("step", "reset")}
-_ROLLOUT, _POLICY = automatic_phase("rollout"), automatic_phase("rollout/policy")
 _UNDIVIDED = {"rollout", *EVALUATION, *(f"{name}/rollout" for name in EVALUATION)}
+_WAIT = automatic_phase(ACTOR_WAIT)
+# A wait in any other phase, such as a checkpoint, is that phase's own.
+_MAY_WAIT_FOR_AN_ACTOR = ("other", "rollout", "gradient", "gradient/forward", "gradient/data", "gradient/data/start")
+
+
+class _Marks:
+    """The phases of the episodes that are filed under one path."""
+
+    def __init__(self, path: str) -> None:
+        self.between = automatic_phase(path)
+        self.policy = automatic_phase(f"{path}/policy")
+        self.calls = {name: automatic_phase(f"{path}/env_{name}") for name in ("step", "reset")}
+
+
+_COLLECTING, _EVALUATING = _Marks("rollout"), _Marks("validation/rollout")
 
 _Call = tuple[str, int, Mark | None]  # its name, the environments that it is for, and the phase that was opened for it
 
@@ -37,27 +60,37 @@ class RolloutWatch(Collector):
         guard: Guard,
         user_paths: Callable[[], tuple[str, ...]],
         updates: Callable[[], int],
+        purposes: Purposes,
         detects_envs: bool,
     ) -> None:
         self._timeline, self._recorder, self._counters, self._guard = timeline, timeline.recorder, counters, guard
-        self._updates, self._detects_envs = updates, detects_envs
+        self._updates, self._purposes, self._detects_envs = updates, purposes, detects_envs
         self._policy = PolicyWatch(timeline.recorder, guard, user_paths, self._network_called)
         self._undo = ExitStack()
         self._call: _Call | None = None
         self._call_ended_at: float | None = None
+        self._marks = _COLLECTING
+        self._evaluated_at: int | None = None  # the step of the latest evaluation
+        self._envs = 1  # of the latest step
         self._policy_batch = 0
         self._rounds = 0
         self._round_began_at: int | None = None
+        self._has_actor = False
+        self._process = os.getpid()
+        self._hooking = threading.Lock()  # an actor's first step may come just as the run ends
 
     def start(self) -> None:
         if self._detects_envs:
             self._undo.callback(self._policy.stop)
             self._undo.enter_context(installed(ENVIRONMENT_HOOKS, self._guard))
             self._recorder.env_watch, self._counters.on_env_steps = self, self._steps_counted
+            environments.watches.append(self)
+            self._undo.callback(environments.watches.remove, self)
 
     def give_up(self) -> None:
         self._recorder.env_watch = self._counters.on_env_steps = None
-        self._undo.close()
+        with self._hooking:
+            self._undo.close()
 
     def stop(self, error: BaseException | None) -> None:
         self.give_up()
@@ -82,9 +115,9 @@ class RolloutWatch(Collector):
 
     def call_begins(self, name: str, envs: int) -> _Call | None:
         outer = self._call
-        mark = _CALLS[name] if self._may_file() else None
         if outer is None:
-            self._guarded(self._file_what_came_before, name, envs)
+            self._guarded(self._file_what_came_before, name, envs or self._envs)
+        mark = self._marks.calls[name] if self._may_file() else None
         if mark is not None:
             self._recorder.enter(mark)
         self._call = (name, envs, mark)
@@ -97,8 +130,41 @@ class RolloutWatch(Collector):
         if mark is not None:
             self._recorder.leave(mark, None, error)
         self._call_ended_at = self._recorder.last if mark is not None and outer is None else None
-        if name == "step" and error is None and not self._is_evaluating():
-            self._guarded(self._count_step, envs, result)
+        if error is None:
+            self._guarded(self._note_result, name, envs, result)
+
+    def is_between_steps(self) -> bool:
+        return self._call_ended_at == self._recorder.last
+
+    def has_just_seen_a_call(self) -> bool:
+        return self._policy.has_just_seen_a_call()
+
+    # Actors
+
+    def actor_stepped(self, envs: int, result: Any) -> None:
+        # A vector may step its environments on a pool of threads, and has then counted them itself.
+        is_part_of_a_vector = self._call is not None
+        if not is_part_of_a_vector and threading.get_ident() != self._counters.thread:
+            self._guard.call(self.job, self._count_actors_step, envs, result)
+
+    def _count_actors_step(self, envs: int, result: Any) -> None:
+        if self._purposes.is_evaluation():
+            return
+        self._count_step(envs, result)
+        if not self._has_actor and self._process == os.getpid():
+            with self._hooking:
+                if not self._has_actor and self._recorder.env_watch is self:
+                    self._has_actor = True
+                    waiting = wrapping(partial(inside, context=self._wait_for_an_actor))
+                    self._undo.enter_context(installed(bound(THREAD_WAITS, waiting), self._guard))
+
+    def _wait_for_an_actor(self) -> Mark | None:
+        if this_thread.recorder is not self._recorder or not self._may_file():
+            return None
+        path = self._recorder.current.path
+        if path not in _MAY_WAIT_FOR_AN_ACTOR and top_of(path) != "hooks":
+            return None
+        return None if read_stack(self._counters.thread).is_inside("_try_get_data") else _WAIT  # a loader's own wait
 
     # Filing and counting
 
@@ -112,36 +178,58 @@ class RolloutWatch(Collector):
         return frame.opener is None or frame.opener.automatic or frame.node.path in _UNDIVIDED
 
     def _is_evaluating(self) -> bool:
-        return self._recorder.frame.evaluation is not None
+        return self._recorder.frame.evaluation is not None or self._marks is _EVALUATING
+
+    def _choose_marks(self) -> None:
+        """Where no phase says what the episodes are for, the function that plays them may."""
+        frame = self._recorder.frame
+        is_said = frame.evaluation is not None or top_of(frame.node.path) == "rollout" or not self._may_file()
+        marks = _EVALUATING if not is_said and self._purposes.is_evaluation() else _COLLECTING
+        if marks is _EVALUATING and (self._marks is not marks or self._evaluated_at != self._timeline.steps_done):
+            self._recorder.tree.by_path["validation"].calls += 1
+            self._evaluated_at = self._timeline.steps_done
+        self._marks = marks
 
     def _file_what_came_before(self, name: str, envs: int) -> None:
         recorder = self._recorder
+        self._choose_marks()
         self._policy.start()
         call = self._policy.take(envs, not self._is_evaluating()) if name == "step" else None
         if call is not None:
             self._policy_batch = call.batch
         if call is not None and call.at == recorder.last and self._may_file():
-            recorder.refile_stretch(_POLICY, is_call=True)
+            recorder.refile_stretch(self._marks.policy, is_call=True)
         elif self._call_ended_at == recorder.last:
-            recorder.refile_stretch(_ROLLOUT)
+            recorder.refile_stretch(self._marks.between)
 
     def _network_called(self, batch: int) -> None:
         """What led up to it is the rollout's if this looks like the policy again, and not like the first update."""
         is_between_steps = self._call_ended_at == self._recorder.last and batch == self._policy_batch
-        self._recorder.refile_stretch(_ROLLOUT if is_between_steps else None)
+        self._recorder.refile_stretch(self._marks.between if is_between_steps else None)
         self._call_ended_at = None
 
-    def _count_step(self, envs: int, result: Any) -> None:
-        self._note_round()
-        seen = self._counters.seen
-        seen[ENV_STEPS] = seen.get(ENV_STEPS, 0) + int(envs)
-        ended = _episodes_ended(result)
+    def _note_result(self, name: str, envs: int, result: Any) -> None:
+        observation = result[0] if type(result) is tuple and result else result
+        is_single = envs == 1 and type(observation) in (np.ndarray, torch.Tensor)
+        self._policy.observation_size = math.prod(observation.shape) if is_single else None
+        if name == "step" and not self._is_evaluating():
+            self._note_round()
+            self._envs = self._count_step(envs, result)
+
+    def _count_step(self, envs: int, result: Any) -> int:
+        """Return how many environments took it. Where they did not say, there is a flag for each in the result."""
+        flags = result[2:-1] if isinstance(result, tuple) else ()
+        if not envs:
+            envs = len(flags[0]) if flags and isinstance(flags[0], np.ndarray | torch.Tensor) and flags[0].ndim else 1
+        self._counters.add_seen(ENV_STEPS, envs)
+        ended = _episodes_ended(flags)
         if ended is not None:
-            seen[EPISODES] = seen.get(EPISODES, 0) + ended
+            self._counters.add_seen(EPISODES, ended)
+        return envs
 
     def _steps_counted(self) -> None:
         """The user has counted steps, perhaps of an environment that cannot be seen."""
-        if this_thread.recorder is self._recorder and not self._is_evaluating():
+        if this_thread.recorder is self._recorder and self._recorder.frame.evaluation is None:
             self._guarded(self._note_counted_step)
 
     def _note_counted_step(self) -> None:
@@ -155,9 +243,8 @@ class RolloutWatch(Collector):
             self._rounds += 1
 
 
-def _episodes_ended(result: Any) -> int | None:
+def _episodes_ended(flags: tuple[Any, ...]) -> int | None:
     """From `terminated` and `truncated`, or from `dones`. Flags on a GPU are not read, as that would wait for it."""
-    flags = result[2:-1] if isinstance(result, tuple) else ()
     if all(isinstance(flag, bool | np.bool_) for flag in flags):
         return int(any(flags)) if flags else None
     if all(isinstance(flag, np.ndarray | int) or getattr(flag, "is_cpu", False) for flag in flags):

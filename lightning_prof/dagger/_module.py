@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from statistics import fmean
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import gymnasium
 import torch
@@ -31,7 +31,7 @@ from lightning_prof.dagger._options import (
     require_within,
 )
 from lightning_prof.dagger._progress import episode_bar
-from lightning_prof.dagger._protocols import Batch, EnvFactory, Oracle, Outcome, Policy, PrivilegedFn, RecurrentPolicy
+from lightning_prof.dagger._protocols import Batch, EnvFactory, Outcome, PrivilegedFn
 from lightning_prof.dagger._randomness import FIRST_VALIDATION_SEED, Stream, generator, seed_global_generators
 from lightning_prof.dagger._ranks import from_all_ranks
 from lightning_prof.dagger._rollout.collector import Collector, Result, Tick, reports_success
@@ -96,9 +96,9 @@ class DAgger(LightningModule):
     def __init__(
         self,
         *,
-        policy: Policy | RecurrentPolicy,
+        policy: nn.Module,
         recurrent: bool = False,
-        make_oracle: Callable[..., Oracle] | None = None,
+        make_oracle: Callable[..., Any] | None = None,
         batch_oracle: Callable[[Any], Any] | None = None,
         privileged_fn: PrivilegedFn | None = None,
         env_ids: Sequence[str],
@@ -161,7 +161,7 @@ class DAgger(LightningModule):
         self._learning_rate, self._weight_decay = learning_rate, weight_decay
         self._compile, self._collect_on_cpu, self._empty_cuda_cache = compile, collect_on_cpu, empty_cuda_cache
         self._compiled_loss: Callable[[Batch], Tensor] | None = None
-        self._ema = MovingAverage(cast(nn.Module, policy), ema_decay)
+        self._ema = MovingAverage(policy, ema_decay)
         self._ema.join_state_dict_of(self)
         self._history = History(self._env_ids, buffer_capacity, seq_len, bool(recurrent), seed)
         self._collector = Collector(

@@ -19,6 +19,7 @@ from lightning_prof.collectors.captures.window import Window, WindowCollector
 from lightning_prof.collectors.datasets import DatasetWatch
 from lightning_prof.collectors.extra_pass import FirstBatch
 from lightning_prof.collectors.flops import FlopCounter, Utilization
+from lightning_prof.collectors.generation import GenerationWatch
 from lightning_prof.collectors.gpu import GpuWatch
 from lightning_prof.collectors.lines.collector import Lines
 from lightning_prof.collectors.memory.audit import Autotuning, MemorySection, MemorySnapshot
@@ -84,7 +85,10 @@ class Assembly:
         return [
             *collectors,
             Counts(timeline.recorder, counters),
-            RolloutWatch(timeline, counters, self.guard, loop.user_paths, loop.optimizer_steps, config.detect_envs),
+            RolloutWatch(
+                timeline, counters, self.guard, loop.user_paths, loop.optimizer_steps, loop.purposes, config.detect_envs
+            ),
+            GenerationWatch(timeline.recorder, counters, self.guard, loop.purposes),
             TimeLeft(timeline, loop.length, config.total_steps, logs=timer is not None),
             *self._causes(),
         ]

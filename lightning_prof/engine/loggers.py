@@ -3,7 +3,7 @@
 import re
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from lightning_prof._origins import is_a
 from lightning_prof._patches import Patches
 from lightning_prof._secrets import masked
 from lightning_prof._switches import switch
-from lightning_prof.collectors.base import NEVER, Collector
+from lightning_prof.collectors.base import NEVER, Collector, Metrics, Ratio
 from lightning_prof.collectors.system import SystemFacts
 from lightning_prof.engine.config import Config
 from lightning_prof.engine.loop import Logger
@@ -39,6 +39,11 @@ class WandbRows:
     @property
     def is_open(self) -> bool:
         return not getattr(self.run, "_is_finished", False)
+
+    @property
+    def row(self) -> int | None:
+        """The number of the row that is written next. The public `step` would ask W&B's service."""
+        return getattr(self.run, "_local_step", None)
 
     def log_metrics(self, metrics: dict[str, Any], step: int | None) -> None:
         if self.logger is not None:
@@ -76,6 +81,7 @@ class MetricWriter(Collector):
     notify: Callable[..., None]
     loggers: Callable[[], Sequence[Logger]]
     guard: Guard
+    _open_rows: dict[int, tuple[int | None, Metrics]] = field(default_factory=dict)  # by the id of the W&B run
 
     def write_after_step(self) -> None:
         self.wake_at = 0
@@ -92,12 +98,34 @@ class MetricWriter(Collector):
         loggers = self.loggers()
         if not loggers:
             return
-        metrics: dict[str, float] = {}
+        metrics: Metrics = {}
         self.notify("add_metrics", metrics)
         for logger in loggers:
             job = f"sending metrics to {type(logger).__name__}"
             if metrics and job not in self.guard.warnings:
-                self.guard.call(job, logger.log_metrics, dict(masked(metrics)), logger_step)
+                row = self._with_open_row(logger, metrics) if isinstance(logger, WandbRows) else metrics
+                self.guard.call(job, logger.log_metrics, dict(masked(_as_numbers(row))), logger_step)
+
+    def _with_open_row(self, logger: WandbRows, metrics: Metrics) -> Metrics:
+        """These replace what W&B's open row has of ours, so they must cover that time too."""
+        number, earlier = self._open_rows.get(id(logger.run), (None, {}))
+        if number is not None and number == logger.row:
+            metrics = {key: _joined(earlier.get(key), value) for key, value in metrics.items()}
+        self._open_rows[id(logger.run)] = logger.row, metrics
+        return metrics
+
+
+def _joined(earlier: float | Ratio | None, later: float | Ratio) -> float | Ratio:
+    if isinstance(earlier, Ratio) and isinstance(later, Ratio):
+        return Ratio(earlier.amount + later.amount, earlier.per + later.per)
+    return later
+
+
+def _as_numbers(metrics: Metrics) -> dict[str, float]:
+    numbers = {}
+    for key, value in metrics.items():
+        numbers[key] = value.amount / value.per if isinstance(value, Ratio) else value
+    return numbers
 
 
 @dataclass

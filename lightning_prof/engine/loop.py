@@ -10,6 +10,7 @@ from lightning_prof.collectors.base import Model
 from lightning_prof.collectors.captures.window import Updates
 from lightning_prof.collectors.extra_pass import Replay
 from lightning_prof.collectors.progress import Length, Origin
+from lightning_prof.collectors.purposes import Purposes
 from lightning_prof.engine.job import Ranks
 from lightning_prof.report.schema import Stage
 from lightning_prof.report.system import Settings, System
@@ -24,6 +25,7 @@ class Loop(Model, Updates, Protocol):
     device: torch.device
     ranks: Ranks
     replay: Replay
+    purposes: Purposes
     startup_parts: Mapping[str, str]  # the parts of start-up, by the name of the function that each is
     own_profiler: str | None  # the class of a Lightning profiler that also runs
     is_built: bool  # whether the model has all its methods and layers already

@@ -1,51 +1,96 @@
-"""Hooks on `step` and `reset` of every environment class, which tell the thread's run of each call."""
+"""Hooks on `step` and `reset` of every environment class, which tell the run of each call."""
 
+import math
+import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
+from lightning_prof._inert import attribute_of, attributes_of, is_declared
 from lightning_prof._patches import Disposable, around
 from lightning_prof.hooks.installer import Hook, wrapping_in_subclasses
 from lightning_prof.recording.marks import this_thread
 from lightning_prof.recording.recorder import EnvWatch
 
-_Call = tuple[EnvWatch, Any]  # the watch, and its own token
+_Call = tuple[Callable[[Any, Any, BaseException | None], None], Any]  # what is told of its end, and that one's token
+_Size = Callable[[Any], int]
+_MOST_WRAPPERS = 32
+
+# Those of the runs that are recording, innermost last. A thread that has no run of its own is an actor of that one.
+watches: list[EnvWatch] = []
 
 
-def _call_begins(method: str, is_vector: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call | None:
+class _Actor(threading.local):
+    is_in_a_step = False
+
+
+_actor = _Actor()
+
+
+def _call_begins(method: str, size_of: _Size, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call | None:
     if is_dynamo_compiling():
         return None
     recorder = this_thread.recorder
     watch = recorder.in_run().env_watch if recorder else None
-    if watch is None or not watch.follows(method):
+    if watch is not None:
+        return (watch.call_ended, watch.call_begins(method, size_of(args[0]))) if watch.follows(method) else None
+    latest = watches[-1:]  # a copy, since the run may end meanwhile
+    if method != "step" or not latest or _actor.is_in_a_step:
         return None
-    environments = getattr(args[0], "num_envs", 1) if is_vector else 1
-    return watch, watch.call_begins(method, environments)
+    _actor.is_in_a_step = True
+    return partial(_actors_step_ended, latest[0]), size_of(args[0])
+
+
+def _actors_step_ended(watch: EnvWatch, envs: int, result: Any, error: BaseException | None) -> None:
+    _actor.is_in_a_step = False
+    if error is None:
+        watch.actor_stepped(envs, result)
 
 
 def _call_ended(call: _Call | None, result: Any, error: BaseException | None) -> None:
     if call is not None:
-        watch, token = call
-        watch.call_ended(token, result, error)
+        ended, token = call
+        ended(token, result, error)
 
 
-def _watched(method: str, is_vector: bool, function: Callable[..., Any]) -> Callable[..., Any]:
-    return around(function, Disposable(_call_begins, method, is_vector), Disposable(_call_ended))
+def _num_envs(env: Any) -> int:
+    """How many copies the environment, or one that it wraps, steps at once. 0 where only the user's code can say."""
+    for _ in range(_MOST_WRAPPERS):
+        if is_declared(env, "num_envs"):
+            count = attribute_of(env, "num_envs")
+            return int(count) if isinstance(count, int) else 0
+        env = attributes_of(env).get("env")
+        if env is None:
+            break
+    return 1
 
 
-def _hooks(base: str, is_vector: bool) -> list[Hook]:
-    """One step of a vector is a step of each of its `num_envs` environments."""
-    hooks = []
-    for method in ("step", "reset"):
-        attach = wrapping_in_subclasses(partial(_watched, method, is_vector))
-        hooks.append(Hook(f"{base}.{method}", attach, f"the phase `rollout/env_{method}`", "rollouts need a mark"))
-    return hooks
+def _batch_size(env: Any) -> int:
+    return math.prod(attribute_of(env, "batch_size") or ())
 
 
+def _watched(method: str, size_of: _Size, function: Callable[..., Any]) -> Callable[..., Any]:
+    return around(function, Disposable(_call_begins, method, size_of), Disposable(_call_ended))
+
+
+def _hook(target: str, method: str, size_of: _Size) -> Hook:
+    attach = wrapping_in_subclasses(partial(_watched, method, size_of))
+    return Hook(target, attach, f"the phase `rollout/env_{method}`", "rollouts need a mark")
+
+
+# Each base class, and how many environments one of its steps is for.
+_BASES: dict[str, _Size] = {
+    "gymnasium.core:Env": _num_envs,
+    "gymnasium.vector.vector_env:VectorEnv": _num_envs,
+    "gym.core:Env": _num_envs,
+    "stable_baselines3.common.vec_env.base_vec_env:VecEnv": _num_envs,
+    "pettingzoo.utils.env:AECEnv": _num_envs,
+    "pettingzoo.utils.env:ParallelEnv": _num_envs,
+    "torchrl.envs.common:EnvBase": _batch_size,
+}
 ENVIRONMENT_HOOKS = (
-    *_hooks("gymnasium.core:Env", is_vector=False),
-    *_hooks("gymnasium.vector.vector_env:VectorEnv", is_vector=True),
-    *_hooks("stable_baselines3.common.vec_env.base_vec_env:VecEnv", is_vector=True),
+    *(_hook(f"{base}.{method}", method, size_of) for base, size_of in _BASES.items() for method in ("step", "reset")),
+    _hook("torchrl.envs.common:EnvBase.step_and_maybe_reset", "step", _batch_size),  # ParallelEnv's calls no `step`
 )

@@ -7,6 +7,7 @@
 | `update_begins` | the optimizer, and whether it has a closure |
 | `capture_begins`, `replay_begins` | the CUDA graph |
 | each of those with `_ended` | the result, and the error |
+| `gradients_off` | what tells the block from others, and its function's name |
 | `gradients_on` | none |
 """
 

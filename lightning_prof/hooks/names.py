@@ -59,9 +59,12 @@ FOREIGN_NAMES: dict[str, list[str]] = {
     "loggers": [
         *_in("lightning.pytorch.loggers:", "WandbLogger._prefix", "WandbLogger._wandb_init"),
         *_in("lightning.pytorch.loggers:", "CometLogger", "LitLogger", "MLFlowLogger", "NeptuneLogger"),
-        "wandb:Run._is_finished",
+        *_in("wandb:Run.", "_is_finished", "_local_step"),
         "wandb_workspaces.workspaces:Workspace._to_model",
     ],
+    "TRL's stages": _in(
+        "trl:GRPOTrainer.", "_prepare_inputs", "_calculate_rewards", "_get_per_token_logps_and_entropies"
+    ),
     "the wrappers around a model": [
         *_in("torch.nn:Module.", "_modules", "_parameters", "_buffers"),
         *_in("torch.nn:Module.", "_forward_hooks", "_forward_pre_hooks", "_backward_hooks"),

@@ -17,3 +17,9 @@ NEW_FIGURE = hooks_on(
     reports="the line that opens each figure, once one has been left open",
     lost="a leak of figures has no line",
 )
+
+THREAD_WAITS = hooks_on(
+    "threading:Condition.wait",  # a queue, an event and a future all wait here
+    reports="the phase `rollout/wait`, once another thread has stepped an environment",
+    lost="a wait for an actor counts as forward",
+)

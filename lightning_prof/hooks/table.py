@@ -5,9 +5,9 @@ from types import ModuleType
 from lightning_prof.hooks import commands, lightning
 from lightning_prof.hooks.distributed import COLLECTIVE_HOOKS
 from lightning_prof.hooks.environments import ENVIRONMENT_HOOKS
-from lightning_prof.hooks.huggingface import SAVING_HOOKS
+from lightning_prof.hooks.huggingface import GENERATION, SAVING_HOOKS, TRL_STAGE_BEGINS, TRL_STAGE_ENDS
 from lightning_prof.hooks.installer import Hook
-from lightning_prof.hooks.python import NEW_FIGURE, WORKER_HOOKS
+from lightning_prof.hooks.python import NEW_FIGURE, THREAD_WAITS, WORKER_HOOKS
 from lightning_prof.hooks.torch import LAYER_CALL, LOOP_HOOKS, OTHER_PROFILER_STARTS
 
 
@@ -20,7 +20,8 @@ PLAIN_LOOP_HOOKS = (*LOOP_HOOKS, *SAVING_HOOKS)
 # Each of these is attached to a library, for the whole process, by the adapter or the collector that needs it.
 PROCESS_HOOKS = {
     "in a loop with no Trainer": PLAIN_LOOP_HOOKS,
-    "unless `detect_envs` is off": ENVIRONMENT_HOOKS,
+    "in every loop": (*GENERATION, *TRL_STAGE_BEGINS, *TRL_STAGE_ENDS),
+    "unless `detect_envs` is off": (*ENVIRONMENT_HOOKS, *THREAD_WAITS),
     "with several ranks": COLLECTIVE_HOOKS,
     "unless `sample_stacks` is off": WORKER_HOOKS,
     "by `MemoryAudit`": NEW_FIGURE,

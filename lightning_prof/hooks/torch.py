@@ -1,12 +1,15 @@
 """Hooks on the few calls to torch that every training loop makes."""
 
 import io
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Hashable
 from functools import partial
+from types import FrameType
 from typing import Any
 
 import torch
 
+from lightning_prof._origins import PROFILER, library_of
 from lightning_prof._patches import around
 from lightning_prof._phases import GRAPH_REPLAY
 from lightning_prof.hooks.events import outside_dynamo, phase_hook, send, takes_marks
@@ -82,6 +85,28 @@ def _sending_gradients_on(leave: _Function) -> _Function:
     return outside_dynamo(wrapped)
 
 
+def _sending_gradients_off(enter: _Function) -> _Function:
+    def wrapped(*args: Any) -> None:
+        if torch.is_grad_enabled():
+            caller = sys._getframe(1)
+            while caller.f_back is not None and library_of(caller.f_code.co_filename) in ("torch", PROFILER):
+                if caller.f_code.co_name == "decorate_context":  # the block is a whole function, which is still to run
+                    break
+                caller = caller.f_back
+            send("gradients_off", *_block_of(caller))
+        enter(*args)
+
+    return outside_dynamo(wrapped)
+
+
+def _block_of(frame: FrameType) -> tuple[Hashable, str]:
+    """What tells a `no_grad` block from the others, and the name of its function."""
+    code = frame.f_code
+    if code.co_name == "decorate_context":
+        code = getattr(frame.f_locals.get("func"), "__code__", code)
+    return (id(code), frame.f_lasti), code.co_name
+
+
 def _as_checkpoint(save: _Function) -> _Function:
     @outside_dynamo
     def before(args: _Arguments, kwargs: dict[str, Any]) -> Mark | None:
@@ -103,6 +128,11 @@ def _as_checkpoint(save: _Function) -> _Function:
 def _gradient_mode_hook(name: str) -> Hook:
     attach = wrapping(_sending_gradients_on)
     return Hook(f"torch:{name}.__exit__", attach, "where validation ends", "validation may end late")
+
+
+def _no_gradients_hook(name: str) -> Hook:
+    attach = wrapping(_sending_gradients_off)
+    return Hook(f"torch:{name}.__enter__", attach, "model calls that no update follows", "they count as forward")
 
 
 LOOP_HOOKS = (
@@ -172,6 +202,8 @@ LOOP_HOOKS = (
     phase_hook("torch.nn.utils.clip_grad:_clip_grads_with_norm_", "gradient/clip"),
     phase_hook("torch.amp:GradScaler.unscale_", "gradient/scaler"),
     phase_hook("torch.amp:GradScaler.update", "gradient/scaler"),
+    _no_gradients_hook("no_grad"),
+    _no_gradients_hook("inference_mode"),
     _gradient_mode_hook("no_grad"),
     _gradient_mode_hook("inference_mode"),
     _gradient_mode_hook("set_grad_enabled"),

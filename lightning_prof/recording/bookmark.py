@@ -13,6 +13,8 @@ class Bookmark:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._calls = [node.calls for node in recorder.tree.nodes]
+        counters = recorder.counters
+        self._counted = None if counters is None else (dict(counters.seen), counters.generation)
         self._rows: dict[int, list[float]] = {}  # each timeline's row as it was, by the row's id
         recorder.edit_rows(self._remember)
         self._made_at = recorder.last
@@ -35,6 +37,12 @@ class Bookmark:
         targets = dict(moves)
         for phase_sample in self._recorder.phase_samples_since(self._made_at):
             phase_sample["index"] = targets.get(phase_sample["index"], phase_sample["index"])
+
+    def take_counts_back(self) -> None:
+        """Forget the environments' steps and the tokens that have been counted since this instant."""
+        counters = self._recorder.counters
+        if counters is not None and self._counted is not None:
+            counters.seen, counters.generation = self._counted
 
     def _mover(self, moves: list[tuple[int, int]], length: int) -> Callable[[list[float]], None]:
         def move(row: list[float]) -> None:

@@ -7,8 +7,9 @@ from typing import Any
 
 from lightning_prof._errors import Guard
 from lightning_prof._secrets import masked_text
+from lightning_prof.report.rollouts import Generation
 
-ENV_STEPS, EPISODES = "env_steps", "episodes"
+ENV_STEPS, EPISODES, GENERATED_TOKENS = "env_steps", "episodes", "generated_tokens"
 MAX_COUNTERS = 64
 MAX_NAME_LENGTH = 100
 
@@ -18,12 +19,17 @@ class Counters:
         self.thread = threading.get_ident()  # the one that trains
         self.on_env_steps: Callable[[], object] | None = None
         self.seen: dict[str, float] = {}  # what the profiler has counted by itself
+        self.generation: Generation | None = None  # it is replaced and never changed, so that it can be put back
         self._given: dict[str, float] = {}
         self._guard = guard
 
     def totals(self) -> dict[str, float]:
         """A count that the user makes replaces the profiler's own of that name."""
         return self.seen | self._given
+
+    def add_seen(self, name: str, amount: int) -> None:
+        self.seen.setdefault(name, 0)
+        self.seen[name] += amount  # there is no call in this, so no other thread comes between
 
     def add(self, name: str, amount: Any) -> None:
         if type(amount) is not int:

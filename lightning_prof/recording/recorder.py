@@ -47,6 +47,15 @@ class EnvWatch(Protocol):
 
     def call_ended(self, token: Any, result: Any, error: BaseException | None) -> None: ...
 
+    def actor_stepped(self, envs: int, result: Any) -> None:
+        """Is called on a thread other than the one that trains."""
+
+    def is_between_steps(self) -> bool:
+        """Whether the last phase boundary was the end of an environment's call."""
+
+    def has_just_seen_a_call(self) -> bool:
+        """Whether the last phase boundary was made for a call that may be the policy's."""
+
 
 class PhaseSample(TypedDict):
     """The phase in which another thread saw the run. It changes if that time is filed anew."""

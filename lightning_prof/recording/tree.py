@@ -48,7 +48,9 @@ class PhaseTree:
         if not automatic:
             name = masked_text(name)
         segments = name.split("/")
-        node = self.by_path[segments.pop(0)] if segments[0] in TOP_LEVEL else opened_in
+        # A user's phase("inference") is an ordinary name, as for a policy's calls inside a rollout.
+        is_top_level = segments[0] in TOP_LEVEL and (automatic or segments[0] != "inference")
+        node = self.by_path[segments.pop(0)] if is_top_level else opened_in
         for segment in segments:
             path = f"{node.path}/{segment}"
             if path not in self.by_path:

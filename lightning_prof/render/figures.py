@@ -21,6 +21,7 @@ from lightning_prof.report.shares import timeline_seconds
 COLOURS = {
     "rollout": "#d9730d",
     "gradient": "#2f6fdb",
+    "inference": "#1596a8",
     "validation": "#1d9a6c",
     "test": "#1d9a6c",
     "predict": "#1d9a6c",
@@ -126,7 +127,7 @@ def _iterations(figure: Figure, report: Report) -> None:
         return
     axes = _chart(figure, "iteration (epoch)", duration)
     edges = [blocks[0].last - blocks[0].count + 0.5, *(block.last + 0.5 for block in blocks)]
-    names = [name for name in ("rollout", "gradient", "validation") if name in report.phases]
+    names = [name for name in ("rollout", "gradient", "inference", "validation") if name in report.phases]
     below = [0.0] * len(blocks)
     for name in [*names, "the rest"]:
         tops = []

@@ -32,8 +32,18 @@ from lightning_prof.report.times import SlowStep
 _PHASE_TONES: dict[str, Tone] = {"rollout": "rollout", "gradient": "gradient"}
 _DEEPEST_INDENT = 8
 _FASTEST_RANKS_SHOWN = 2
-_IN_THE_ROLLOUT_TABLE = ("env_steps", "episodes")
-_PART_NAMES = {"policy": "policy", "env": "step", "reset": "reset", "oracle": "oracle"}
+_IN_THE_ROLLOUT_TABLE = ("env_steps", "episodes", "generated_tokens")
+_PART_NAMES = {
+    "policy": "policy",
+    "env": "step",
+    "reset": "reset",
+    "oracle": "oracle",
+    "wait": "wait",
+    "generate": "generate",
+    "reward": "reward",
+    "log_probs": "log-probs",
+    "weight_sync": "weight sync",
+}
 
 
 def phase_table(report: Report, limit: int | None = None) -> Table[PhaseRow]:
@@ -175,8 +185,14 @@ def rollout_table(report: Report) -> Table[tuple[str, str]]:
         "episodes": figures.episodes,
         "updates for each env step": figures.updates_per_env_step,
         "the policy's mean batch": figures.policy_batch,
+        "generated tokens a second, in generation": figures.generated_tokens_per_s,
     }
     rows = [Row((name, _figure(value))) for name, value in numbers.items() if value is not None]
+    generation = report.generation
+    if generation is not None:
+        lengths = f"{amount(round(generation.mean_tokens, 1))} · {amount(generation.longest_tokens)}"
+        rows.append(Row(("a completion's tokens: mean · longest", lengths)))
+        rows.append(Row(("generation spent on ended sequences", f"{generation.ended_share:.0%}")))
     parts = [part for part in _PART_NAMES if part in figures.shares]
     if parts:
         names = " · ".join(_PART_NAMES[part] for part in parts)

@@ -8,9 +8,10 @@ from lightning_prof.report.findings import Failure, Finding
 from lightning_prof.report.lines import Place
 from lightning_prof.report.memory import Memory
 from lightning_prof.report.schema import Report
-from lightning_prof.report.shares import steady_total
+from lightning_prof.report.shares import steady_total, timeline_seconds
 from lightning_prof.report.system import System
 
+_NOTABLE_INFERENCE = 0.05  # of the run
 _PHASES_WITH_MEMORY = ("rollout", "validation", "test", "predict")
 _STEP_PARTS_WITH_MEMORY = ("forward", "backward", "optimizer")
 
@@ -181,6 +182,19 @@ def no_findings(report: Report) -> str | None:
     if report.findings or report.steps.timed <= 0 or report.error or report.hang:
         return None
     return "No findings: no avoidable cost stands out."
+
+
+def inference_note(report: Report) -> str | None:
+    """What to do about model calls of unknown purpose, if they take a notable share of the run."""
+    inference = report.phases.get("inference")
+    if inference is None or inference.seconds < _NOTABLE_INFERENCE * timeline_seconds(report.phases):
+        return None
+    text = "inference: model calls that no update follows."
+    functions = [path for path in report.phases if parent_of(path) == "inference"]
+    if not functions:
+        return f'{text} Put them inside phase("rollout") or phase("validation").'
+    name = leaf_of(max(functions, key=lambda path: report.phases[path].seconds))
+    return f"{text} If they collect, run with --mark {name}=rollout; if they evaluate, with --mark {name}=validation."
 
 
 def averaged_epochs(report: Report) -> str | None:

@@ -1,4 +1,4 @@
-"""The Report's sections on counters and on rollouts."""
+"""The Report's sections on counters, rollouts and generation."""
 
 from dataclasses import dataclass
 
@@ -29,3 +29,21 @@ class Rollouts:
     """The mean batch size of those calls."""
     policy_place: Place | None = None
     """The line that calls the policy."""
+
+
+@dataclass
+class Generation:
+    """What a language model generated outside evaluation. In a merged report, these are the first rank's."""
+
+    calls: int = 0
+    """How many times `generate` was called."""
+    completions: int = 0
+    """How many sequences it returned."""
+    mean_tokens: float = 0.0
+    """Their mean number of new tokens, without the padding after a sequence's end."""
+    longest_tokens: int = 0
+    """The new tokens of the longest."""
+    ended_share: float = 0.0
+    """The share of the computed tokens that were for sequences which had already ended, from 0 to 1."""
+    cache_off_by: str | None = None
+    """What turned the key-value cache off in any call: `use_cache` or `gradient_checkpointing`. Otherwise null."""

@@ -13,7 +13,7 @@ from lightning_prof.report.memory import Memory
 from lightning_prof.report.progress import Progress
 from lightning_prof.report.ranks import AllRanks, Hang, Rank
 from lightning_prof.report.requests import Answer, Process
-from lightning_prof.report.rollouts import Count, Rollouts
+from lightning_prof.report.rollouts import Count, Generation, Rollouts
 from lightning_prof.report.system import Settings, System
 from lightning_prof.report.times import Block, CpuUse, Iterations, Phase, Recompile, Stalls, Steps, StepWork
 
@@ -107,6 +107,8 @@ class Report:
     """Goodput, the time left, and where a resumed run began."""
     sources: dict[str, str] = field(default_factory=dict)
     """The text of the line that each finding names, by `file:line`."""
+    generation: Generation | None = None
+    """Figures on a language model's completions. It is null if transformers' `generate` made none."""
     internal: dict[str, bool | int | float | str | None] = field(default_factory=dict)
     """Facts that only a rule or another process needs. The reference leaves them out, so they can change freely."""
 

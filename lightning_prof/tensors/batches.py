@@ -67,6 +67,8 @@ def count_samples(batch: Any, depth: int = 0) -> int:
         return graphs
     if depth and _is_list_of_samples(batch):
         return len(batch)
+    if is_usual and type(batch[0]) is dict and not _holds_an_array(batch[0]):  # uncollated rows, such as prompts
+        return len(batch)
     if depth < _MAX_DEPTH:
         for part in _parts(batch):
             count = count_samples(part, depth + 1)
@@ -75,6 +77,12 @@ def count_samples(batch: Any, depth: int = 0) -> int:
     if isinstance(batch, list | tuple) and batch and isinstance(batch[0], str | bytes):
         return len(batch)
     return 0
+
+
+def _holds_an_array(batch: Any, depth: int = 0) -> bool:
+    if isinstance(_shape_of(batch), tuple):
+        return True
+    return depth < _MAX_DEPTH and any(_holds_an_array(part, depth + 1) for part in _parts(batch))
 
 
 def _first_list_length(batch: Any) -> int:

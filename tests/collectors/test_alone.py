@@ -84,7 +84,8 @@ def test_throughput_and_its_metrics(bench):
         bench.steps(5, batch={"input_ids": torch.ones(2, 8)})
         bench.dispatcher.notify("add_metrics", metrics := {})
     assert (bench.report().steps.samples_per_s, bench.report().steps.tokens_per_s) == pytest.approx((200, 1600))
-    assert (metrics["prof/samples_per_s"], metrics["prof/gradient/forward_s"]) == (pytest.approx(800), ms(10))
+    assert metrics["prof/samples_per_s"] == pytest.approx((40, 0.05))
+    assert metrics["prof/gradient/forward_s"] == (ms(50), 5)
 
 
 def test_utilization(bench):

@@ -1,16 +1,19 @@
 import csv
 import runpy
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 import torch
+from lightning.pytorch.cli import LightningCLI
 
 from lightning_prof import Report
 from lightning_prof.cli.main import main
 from lightning_prof.workloads._maze import Maze
 from lightning_prof.workloads.grid_dagger import GridDAgger
 from tests.dagger.toys import explode
+from tests.toys import QUIET
 
 ROOT = Path(__file__).parents[2]
 FIXTURE = Path(__file__).parent / "fixtures" / "format-1.ckpt"
@@ -122,3 +125,34 @@ def test_the_cartpole_example_learns():
 def test_the_pendulum_example_learns():
     example = runpy.run_path(str(ROOT / "examples" / "pendulum_dagger.py"), run_name="__main__")
     assert example["metrics"]["val/episode_return"] > -250  # the expert's is -153, and doing nothing gets about -1,200
+
+
+class UntypedPolicy(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(4, 2)
+
+    def act(self, observations):
+        return self(observations).argmax(-1, keepdim=True)
+
+    def loss(self, batch):
+        return self(batch.observations).sum()
+
+
+def untyped_oracle():
+    return lambda observation, last_action: 0
+
+
+@pytest.mark.slow
+def test_a_config_takes_a_policy_and_an_oracle_that_have_no_annotations(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["train.py"])
+    arguments = {
+        "policy": {"class_path": f"{__name__}.UntypedPolicy"},
+        "make_oracle": f"{__name__}.untyped_oracle",
+        "env_ids": ["CartPole-v1"],
+        "mode": "classic",
+        **{"seed_episodes": 1, "episodes_per_iteration": 1, "grad_steps_per_iteration": 2, "val_episodes": 0},
+    }
+    model = {"class_path": "lightning_prof.dagger.DAgger", "init_args": arguments}
+    cli = LightningCLI(run=False, args={"model": model, "trainer": {**QUIET, "max_epochs": 1}})
+    cli.trainer.fit(cli.model)
+    assert (type(cli.model.policy), cli.trainer.global_step) == (UntypedPolicy, 2)

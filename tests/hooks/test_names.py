@@ -18,7 +18,7 @@ NAMES = [name for names in FOREIGN_NAMES.values() for name in names]
 DOCUMENTED = {"_replace", "_fields", "_thread", "_io", "_exit"}
 # These are parts of names, or of messages.
 FRAGMENTS = {"_alloc_failed", "_epoch_", "_fn", "_foreach_", "_fused", "_fused_", "_implementation", "_like", "_next"}
-FRAGMENTS |= {"Compiled"}
+FRAGMENTS |= {"_get_per_token_logps", "Compiled"}
 # We make classes of these names as we run.
 MADE_BY_US = {"_Brief", "_Unparsed", "Parallel"}
 

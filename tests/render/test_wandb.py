@@ -174,6 +174,24 @@ def test_a_plain_loop_uses_the_active_run_and_leaves_its_step_alone(finishes_ins
 
 
 @pytest.mark.slow
+def test_a_row_covers_all_the_time_since_the_last_one_that_was_written():
+    wandb.init(project="p")
+    model, optimizer = parts()
+    with lightning_prof.profile(model, optimizer, log_every_n_steps=2, warmup_steps=0) as run:
+        for iteration in range(3):
+            with phase("rollout"):
+                spend(290 * (iteration + 1))
+                lightning_prof.count("env_steps", 58)
+            for batch in run.steps(loader()):
+                train(model, optimizer, batch)
+            wandb.log({"iteration": iteration})
+    rows = [row for row in read_back()[0] if "iteration" in row]
+    assert [row["prof/share/rollout"] for row in rows] == pytest.approx([1 / 2, 2 / 3, 3 / 4])
+    assert [row["prof/counts/env_steps_per_s"] for row in rows] == pytest.approx([100, 200 / 3, 50])
+    assert [row["prof/counts/env_steps"] for row in rows] == [58, 116, 174]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("logs_loss", [True, False])
 def test_our_metrics_join_lightnings_rows_and_leave_wandbs_step_alone(logs_loss):
     class Logging(Toy):

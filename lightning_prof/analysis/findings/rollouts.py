@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator
 
+from lightning_prof._phases import GENERATE, REWARD, leaf_of
 from lightning_prof._units import amount, counted
 from lightning_prof.analysis import thresholds
-from lightning_prof.analysis.account.costs import Account
+from lightning_prof.analysis.account.costs import Account, Costs
 from lightning_prof.analysis.account.hotspots import Hotspot, hotspot_of, place_of
 from lightning_prof.analysis.findings.phases import phase_finding
 from lightning_prof.analysis.findings.wording import Advice, each_call, line_advice, one_epoch, specific_advice
 from lightning_prof.analysis.rollouts import PARTS, rollout_parts
 from lightning_prof.report.findings import Finding
-from lightning_prof.report.rollouts import Rollouts
+from lightning_prof.report.rollouts import Generation, Rollouts
 from lightning_prof.report.schema import Report
 from lightning_prof.report.shares import seconds_in
 
@@ -21,6 +22,11 @@ _ADVICE = {
     "often.",
     "env": "Run the environments in worker processes, as gymnasium's AsyncVectorEnv and DAgger's num_workers do.",
 }
+_ACTOR_ADVICE = (
+    "Have the actor step several environments with each policy call, or run more actors. Make those processes, since "
+    "threads that run Python take turns."
+)
+_OF_A_LANGUAGE_MODEL = ("generate", "reward", "log_probs", "weight_sync")
 
 
 def rollout_bound(account: Account) -> Iterator[Finding]:
@@ -31,7 +37,14 @@ def rollout_bound(account: Account) -> Iterator[Finding]:
     part = max(parts, key=lambda part: sum(parts[part].values()))
     path = max(parts[part], key=parts[part].__getitem__)
     share = sum(parts[part].values()) / seconds_in(report.phases, "rollout")
+    if part in _OF_A_LANGUAGE_MODEL or report.generation is not None:
+        yield from _generation_findings(account, costs)
+        return
     hotspot = hotspot_of(costs.within(path))
+    if part == "wait":
+        evidence = f"The learner is starved: it waited {account.in_words(costs.within(path).seconds)} for an actor."
+        yield phase_finding(account, costs.within(path), "rollout_bound", path, evidence, Advice(_ACTOR_ADVICE))
+        return
     evidence = f"Rollouts took {account.in_words(costs.seconds)}."
     if part == "policy" and rollouts.policy_batch and not specific_advice(hotspot):
         evidence += f" {share:.0%} of that is the policy, which is {_policy_calls(report, rollouts)}."
@@ -42,6 +55,53 @@ def rollout_bound(account: Account) -> Iterator[Finding]:
         above_all = f"the {part}, above all " if part in PARTS else ""
         evidence += f" {share:.0%} of that is {above_all}{path}: {each_call(report, path, 'call')}."
     yield phase_finding(account, costs, "rollout_bound", path, evidence, Advice(_advice(report, path, part, hotspot)))
+
+
+def _generation_findings(account: Account, costs: Costs) -> Iterator[Finding]:
+    """Generating is the work that was asked for. It is a finding only where the figures show how to speed it up."""
+    report = account.report
+    generating, rewarding = costs.within(GENERATE), costs.within(REWARD)
+    cause = None if report.generation is None else _why_generation_is_slow(report.generation)
+    if cause is not None and account.matters(generating.seconds):
+        evidence = f"Generation took {account.in_words(generating.seconds)}. {cause[0]}"
+        finding = Finding("rollout_bound", GENERATE, evidence=evidence, advice=cause[1])
+        finding.place = place_of(hotspot_of(generating))
+        yield account.claim(generating, finding)
+    if account.matters(rewarding.seconds):
+        path = rewarding.largest_phase()
+        evidence = f"Rewards took {account.in_words(rewarding.seconds)}"
+        if path != REWARD:
+            evidence += f", above all {leaf_of(path)}: {each_call(report, path, 'call')}"
+        advice = specific_advice(hotspot_of(rewarding.within(path))) or (
+            "Score the completions together or side by side, and keep the scores of those that come again."
+        )
+        yield phase_finding(account, rewarding, "rollout_bound", path, f"{evidence}.", Advice(advice))
+
+
+def _why_generation_is_slow(generation: Generation) -> tuple[str, str] | None:
+    """The evidence and the advice."""
+    whole_prefix = "so each new token runs the whole sequence again."
+    if generation.cache_off_by == "use_cache":
+        return f"The key-value cache is off, {whole_prefix}", "Call generate with use_cache=True."
+    if generation.cache_off_by == "gradient_checkpointing":
+        return (
+            f"Gradient checkpointing turns the key-value cache off in training mode, {whole_prefix}",
+            "Call model.eval() before generate, and model.train() after it.",
+        )
+    if generation.ended_share >= thresholds.LONG_TAIL_SHARE:
+        return (
+            f"{generation.ended_share:.0%} of it is for sequences that have ended: completions have "
+            f"{generation.mean_tokens:.0f} tokens on average, and the longest {generation.longest_tokens}.",
+            "Generate with continuous batching, as vLLM does. A lower max_new_tokens helps too, but cuts the longest "
+            "completions short.",
+        )
+    batch = generation.completions / max(generation.calls, 1)
+    if batch < thresholds.SMALL_GENERATION_BATCH:
+        return (
+            f"It makes {amount(round(batch, 1))} at a time, of {counted(generation.completions, 'completion')}.",
+            "Generate for more prompts in one call, padded on the left. A larger batch costs little more time.",
+        )
+    return None
 
 
 def _policy_calls(report: Report, rollouts: Rollouts) -> str:

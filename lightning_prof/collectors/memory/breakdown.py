@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from lightning_prof._errors import is_out_of_memory
 from lightning_prof._inert import buffers_of, weights_of
-from lightning_prof.collectors.base import NEVER, Collector, Model
+from lightning_prof.collectors.base import NEVER, Collector, Metrics, Model
 from lightning_prof.collectors.memory.inventory import Inventories
 from lightning_prof.collectors.memory.leaks import (
     HOLDERS_SHOWN,
@@ -144,7 +144,7 @@ class MemoryBreakdown(Collector):
         if is_out_of_memory(error):
             self._holders = self._largest_holders()
 
-    def add_metrics(self, metrics: dict[str, float]) -> None:
+    def add_metrics(self, metrics: Metrics) -> None:
         metrics["prof/memory/peak_bytes"] = self.sampler.peak_bytes()
         metrics["prof/memory/used_bytes"] = self.sampler.used
 

@@ -4,7 +4,7 @@ import os
 import sys
 import traceback
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -28,6 +28,7 @@ from lightning_prof.hooks.events import following
 from lightning_prof.hooks.installer import attach_to, bound, installed, wrapping
 from lightning_prof.hooks.lightning import FABRIC_CHECKPOINT, WANDB_FINISHES
 from lightning_prof.hooks.table import PLAIN_LOOP_HOOKS
+from lightning_prof.loops.plain.inference import InferenceWatch
 from lightning_prof.loops.plain.loop import PlainLoop
 from lightning_prof.loops.plain.sources import LoaderFacts, Source
 from lightning_prof.loops.plain.steps import NO_BATCH, StepTracker
@@ -67,13 +68,17 @@ class PlainDriver:
         self._process = os.getpid()
         self._updates_by_hand = is_script and not loop.optimizers()  # then each backward pass ends a step
         self._patches, self._undo = Patches(), ExitStack()
+        if not is_script:  # a script's run may begin inside its first evaluation
+            loop.purposes.note_training()
         self._start_run(standby)
 
     def _start_run(self, standby: Standby) -> None:
         self.run = run = Run(self._loop, self._requested, standby)
         self._tracker = StepTracker(run.timeline, self._step_done, self._loop.is_evaluating)
         self._loop.follow(self._tracker, lambda: run.timeline.steps_done)
+        self._inference = InferenceWatch(run.timeline, self._loop.purposes, self.on_event)
         self._wandb_runs: set[int] = set()
+        self._undo.callback(self._inference.block_ended)
         self._undo.callback(self._patches.undo)
         run.set_up()
         run.start()
@@ -211,6 +216,7 @@ class PlainDriver:
             self._tracker.source_ended(source)
 
     def _backward_begins(self, tensors: Any) -> None:
+        self._inference.block_ended()
         capture = self._open_capture()
         if capture is not None:
             capture.has_backward = True
@@ -238,6 +244,7 @@ class PlainDriver:
                 self._tracker.next_step()
 
     def _update_begins(self, optimizer: Any, has_closure: bool) -> None:
+        self._inference.block_ended()
         if self._updates or not self.takes_marks():
             self._updates.append(None)
             return
@@ -285,7 +292,15 @@ class PlainDriver:
         if self._updates_by_hand and error is None:
             self._tracker.next_step()
 
+    def _gradients_off(self, block: Hashable, function: str) -> None:
+        if self._open_capture() is None:
+            self._inference.block_begins(block, function)
+
+    def _model_called(self, module: object) -> None:
+        self._inference.model_called(module)
+
     def _gradients_on(self) -> None:
+        self._inference.block_ended()
         if not self._fetching:
             self._tracker.gradients_on()
 

@@ -13,6 +13,7 @@ from lightning_prof._origins import folders_of_libraries, home_of, is_a
 from lightning_prof.collectors.extra_pass import Replay
 from lightning_prof.collectors.optimizers import parameters_of
 from lightning_prof.collectors.progress import Length, Origin
+from lightning_prof.collectors.purposes import Purposes
 from lightning_prof.engine.job import ranks_of_this_process
 from lightning_prof.engine.loggers import WandbRows, with_wandb_rows
 from lightning_prof.hardware.device import device_in_use
@@ -53,6 +54,7 @@ class PlainLoop:
         self.is_built = bool(models)
         self.log_every_n_steps = log_every_n_steps
         self.ranks = ranks_of_this_process()
+        self.purposes = Purposes()
         self.replay: Replay = PlainReplay(self._models_as_called, lambda: not self.tracker.is_outside_steps())
         self._optimizers = weakref.WeakValueDictionary({id(optimizer): optimizer for optimizer in optimizers})
         fabric_classes = _fabric_classes()
@@ -89,6 +91,7 @@ class PlainLoop:
 
     def note_first_backward(self, loss: Tensor, stack: Iterable[FrameType]) -> None:
         """A library that runs the loop, such as transformers, counts as the user's."""
+        self.purposes.note_training()
         files = (frame.f_code.co_filename for frame in stack if uses_torch(frame))
         self._user_paths = (
             *folders_of_libraries(files),

@@ -5,6 +5,7 @@ follows the fetch is `forward` until the step's last backward pass. Much shows o
 backward by its end was validation, and the time before a second backward was a second forward. That time is refiled.
 """
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -32,6 +33,7 @@ _FETCHES = {
     ("validation", True): Mark("validation/data/start", automatic=True),
 }
 _MOST_UPDATES_A_BATCH = 32  # past this, the loop has left its loader and goes on without one
+_MOST_DELAYED_UPDATES = 8
 _NOT_STEPS = outside_steps("fit")
 NO_BATCH = object()
 
@@ -48,7 +50,7 @@ class _Step:
     backwards: int = 0
     after_backward: Bookmark | None = None
     updates: int = 0
-    updated: set[int] = field(default_factory=set)
+    updated: Counter[int] = field(default_factory=Counter)  # by the id of the optimizer
 
     @property
     def is_explicit(self) -> bool:
@@ -232,6 +234,8 @@ class StepTracker:
         self._leave_forward()
         began.refile("gradient", "validation")
         began.refile("rollout", "validation/rollout")
+        began.refile("inference", "validation")
+        began.take_counts_back()
         self._recorder.tree.by_path["validation"].calls += 1
         self.validation_loader = source.loader
         if step.counted is source:
@@ -301,12 +305,13 @@ class StepTracker:
         step = self._step
         self.updates += 1
         step.updates += 1
-        is_repeated = id(optimizer) in step.updated
-        step.updated.add(id(optimizer))
+        step.updated[id(optimizer)] += 1
         if error is None and step.backwards and self._lacks_loader():
-            if is_repeated:
-                self.awaited_optimizers &= step.updated  # the others update less often, or never
-            if self.awaited_optimizers <= step.updated:
+            # One that is not awaited may make a few delayed updates in a row, as an actor does in SAC.
+            most = 1 if id(optimizer) in self.awaited_optimizers else _MOST_DELAYED_UPDATES
+            if step.updated[id(optimizer)] > most:
+                self.awaited_optimizers &= set(step.updated)  # the others update less often, or never
+            if self.awaited_optimizers <= set(step.updated):
                 self.next_step()
 
     # Steps and epochs

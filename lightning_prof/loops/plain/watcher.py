@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from lightning_prof._errors import Guard
+from lightning_prof.collectors.generation import GENERATION_HOOKS
 from lightning_prof.engine.config import LOG_EVERY_N_STEPS, Options, detects_envs
 from lightning_prof.engine.standby import START_JOB, Standby
 from lightning_prof.hooks.environments import ENVIRONMENT_HOOKS
@@ -34,7 +35,9 @@ class Watcher:
         self._undo = ExitStack()
         self._undo.callback(self._standby.cancel)
         self._undo.enter_context(following(self._standby, self))
-        hooks = (*PLAIN_LOOP_HOOKS, *ENVIRONMENT_HOOKS) if detects_envs(requested) else PLAIN_LOOP_HOOKS
+        hooks = [*PLAIN_LOOP_HOOKS, *GENERATION_HOOKS]
+        if detects_envs(requested):
+            hooks += ENVIRONMENT_HOOKS
         self._undo.enter_context(installed(hooks, Guard(is_silent=True)))  # the run will warn of any that fail
         self._standby.listen_until(self._start_at_a_mark)
 

@@ -13,6 +13,7 @@ from lightning_prof._inert import attribute_of, weights_of
 from lightning_prof._origins import home_of, is_a
 from lightning_prof.collectors.extra_pass import Replay
 from lightning_prof.collectors.progress import Length, Origin
+from lightning_prof.collectors.purposes import Purposes
 from lightning_prof.engine.config import Options
 from lightning_prof.engine.job import Ranks
 from lightning_prof.engine.loggers import with_wandb_rows
@@ -48,6 +49,8 @@ class TrainerLoop:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._module = trainer.lightning_module
+        self.purposes = Purposes()
+        self.purposes.note_training()
         self._loop = trainer.fit_loop if trainer.state.fn == "fit" else trainer._active_loop
         self.stage: Stage = trainer.state.fn.value
         self.device = trainer.strategy.root_device

@@ -138,6 +138,9 @@ def _phases(screen: Screen, report: Report) -> None:
     if left_out:
         notes.append(f"the report has {counted(left_out, 'shorter phase')} too")
     screen.listed(notes, style="dim")
+    inference = wording.inference_note(report)
+    if inference:
+        screen.wrapped(inference)
 
 
 def _facts(screen: Screen, report: Report) -> None:
