@@ -1,5 +1,6 @@
 """Notices the network's call that comes before each step of an environment, which is the policy's."""
 
+import math
 import re
 import sys
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
 from lightning_prof._errors import Guard
+from lightning_prof._origins import is_a
 from lightning_prof._phases import ORACLE_PATTERN, leaf_of, top_of
 from lightning_prof.recording.ledger import Span
 from lightning_prof.recording.marks import this_thread
@@ -112,7 +114,7 @@ class PolicyWatch(Listener):
         if leaf_of(path) in ("env_step", "env_reset"):  # TorchRL's environments are made of modules
             return
         batch = _batch_of(args, self.observation_size)
-        if not batch:  # it takes keywords or a TensorDict, and a layer inside it will show the batch
+        if not batch:  # it takes keywords, and a layer inside it will show the batch
             self._set_hook()
         elif not (is_in_rollout and re.search(ORACLE_PATTERN, path)):
             self._on_call(batch)
@@ -139,6 +141,8 @@ def uses_compile() -> bool:
 
 def _batch_of(args: tuple[Any, ...], observation_size: int | None) -> int:
     """One observation may come with no batch dimension."""
+    if args and is_a(args[0], "TensorDictBase"):
+        return math.prod(args[0].batch_size)
     if not args or not isinstance(args[0], torch.Tensor):
         return count_samples(args)
     if args[0].numel() == observation_size:

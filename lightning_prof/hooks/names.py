@@ -71,6 +71,7 @@ FOREIGN_NAMES: dict[str, list[str]] = {
         *_in("torch.nn.parallel:", "DataParallel", "DistributedDataParallel"),
         *_in("torch.distributed.fsdp:", "FSDPModule", "FullyShardedDataParallel"),
         "torch.distributed.tensor:DTensor",
+        "tensordict:TensorDictBase",
         "torch.distributed._shard.sharded_tensor:ShardedTensor",
         "torch._dynamo.eval_frame:OptimizedModule._orig_mod",
         "torch._dynamo.eval_frame:_TorchDynamoContext._torchdynamo_orig_callable",

@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from queue import Queue
 
 import gymnasium
@@ -13,6 +14,7 @@ from gymnasium.wrappers import TimeLimit
 
 import lightning_prof
 from lightning_prof.analysis.findings import find
+from lightning_prof.report.lines import Line, Place
 from tests.plain.toys import parts, train
 from tests.rollouts.test_environments import Walk, episodes_ms, in_a_hook, make_env, play, totals
 from tests.toys import assert_sound, loader, ms, own_ms, profile, spend
@@ -109,6 +111,34 @@ def test_each_librarys_steps_are_timed_and_counted(make):
     report = in_a_plain_loop(lambda: [step() for _ in range(5)])
     assert (outside_steps_ms(report), totals(report)["env_steps"]) == ({"rollout/env_step": 20}, 10 * envs)
     assert report.rollouts.policy_calls is None
+
+
+@pytest.mark.slow
+def test_a_policy_that_takes_a_tensordict_has_its_batch_size():
+    from tensordict.nn import TensorDictModule
+    from torchrl.envs import CatTensors, PendulumEnv, TransformedEnv, UnsqueezeTransform
+
+    env = TransformedEnv(PendulumEnv())
+    env.append_transform(UnsqueezeTransform(-1, in_keys=["th", "thdot"], out_keys=["angle", "speed"]))
+    env.append_transform(CatTensors(["angle", "speed"], "observation"))
+    policy = TensorDictModule(torch.nn.Linear(2, 1), ["observation"], ["action"])
+    rollouts = in_a_plain_loop(torch.no_grad()(lambda: env.rollout(5, policy))).rollouts
+    assert (rollouts.policy_calls, rollouts.policy_batch) == (10, 1)
+
+
+def test_the_loop_that_steps_a_librarys_environment_is_not_told_to_use_tensors():
+    report = in_a_plain_loop(lambda: [play() for _ in range(20)])
+    report.phases["rollout/env_step"].steady_s *= 4
+    report.phases["rollout"].steady_s += 0.75 * report.phases["rollout/env_step"].steady_s
+    place, seconds = Place("train.py", 5, "play"), report.phases["rollout/env_step"].steady_s
+    line = Line(
+        place, "rollout/env_step", seconds=seconds, kind="python", loop=replace(place, line=4), python_s=seconds
+    )
+    advice = []
+    for call in (None, "pettingzoo.ParallelEnv.step"):
+        report.lines = [replace(line, call=call)]
+        advice.append("whole tensors" in find(report)[0].advice)
+    assert advice == [True, False]
 
 
 # How many environments, and how large a batch

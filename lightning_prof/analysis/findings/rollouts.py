@@ -1,6 +1,7 @@
 """Collection that takes a large share of the run."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from lightning_prof._phases import GENERATE, REWARD, leaf_of
 from lightning_prof._units import amount, counted
@@ -126,6 +127,9 @@ def _batch_advice(batch: float) -> str:
 def _advice(report: Report, path: str, part: str, hotspot: Hotspot | None) -> str:
     if hotspot is not None and (hotspot.line.call or "").startswith("multiprocessing."):
         return "The work is in other processes already. Make it cheaper there, or run more of them if CPUs are free."
+    if hotspot is not None and part in ("env", "reset") and hotspot.line.call:
+        # The loop that steps a library's environment is not the cause.
+        hotspot = replace(hotspot, line=replace(hotspot.line, loop=None))
     if specific_advice(hotspot):
         return specific_advice(hotspot)
     if part == "env" and 0 < _seconds_per_env_step(report, path) < thresholds.ENV_STEP_HANDOVER_SECONDS:
