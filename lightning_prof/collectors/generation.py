@@ -85,6 +85,8 @@ class GenerationWatch(Collector):
         if not isinstance(sequences, torch.Tensor) or sequences.ndim != 2 or not len(sequences):
             return
         model = args[0]
+        if len(args) > 2:
+            kwargs = {**kwargs, "generation_config": args[2]}
         completions = sequences[:, _prompt_length(model, args, kwargs) :]
         lengths = _lengths(
             completions, _setting(model, kwargs, "eos_token_id"), _setting(model, kwargs, "pad_token_id")
@@ -135,7 +137,10 @@ def _with_call(earlier: Generation, lengths: list[int], computed: int) -> Genera
 def _what_turns_the_cache_off(model: Any, kwargs: dict[str, Any]) -> str | None:
     if _setting(model, kwargs, "use_cache") is False:
         return "use_cache"
-    if model.training and getattr(model, "is_gradient_checkpointing", False):
+    name = "is_activation_checkpointing"
+    if not hasattr(type(model), name):  # the older name warns where both exist
+        name = "is_gradient_checkpointing"
+    if model.training and getattr(model, name, False):
         return "gradient_checkpointing"
     return None
 

@@ -8,23 +8,22 @@ from traceback import walk_stack
 from types import CodeType, FrameType
 
 from lightning_prof._origins import FOUNDATIONS, library_of
+from lightning_prof.sampler.stacks import read_stack
 
-# The first pattern that a word of a function's name fits gives the phase. A name that speaks of training says nothing.
-_PHASE_BY_WORD = {
-    r"train\w*|fit|learn": None,
-    r"eval\w*|val|valid\w*|test\w*": "validation",
-    r"rollouts?|collect\w*|play\w*|selfplay|episodes?|trajector\w*": "rollout",
+# The first pattern that fits a function's name, as words with spaces between them, gives the phase.
+_PHASE_BY_NAME = {
+    r"\b(train\w*|fit|learn)\b": None,
+    r"\b(eval|validat|test)\w*|^(val|valid)\b|^estimate loss$": "validation",  # the last is nanoGPT's
+    r"\b(rollouts?|collect\w*|play\w*|selfplay|episodes?|trajector\w*)\b": "rollout",
 }
 
 
 @lru_cache(4096)
 def phase_by_name(function: str) -> str | None:
     """`validation`, `rollout`, or None for a name that says neither."""
-    if function == "estimate_loss":  # nanoGPT's, which many scripts have kept
-        return "validation"
-    words = [word.lower() for word in re.findall(r"[A-Z]?[a-z]+", function)]
-    for pattern, path in _PHASE_BY_WORD.items():
-        if any(re.fullmatch(pattern, word) for word in words):
+    words = " ".join(re.findall(r"[A-Z]?[a-z]+", function)).lower()
+    for pattern, path in _PHASE_BY_NAME.items():
+        if re.search(pattern, words):
             return path
     return None
 
@@ -42,6 +41,22 @@ class Purposes:
     def is_evaluation(self) -> bool:
         """Whether this call runs in any function that is named as an evaluation."""
         return any(phase_by_name(frame.f_code.co_name) == "validation" for frame in self._own_frames())
+
+    def waits_in_an_evaluation(self, thread: int) -> bool:
+        """Whether the training thread waits for others in such a function, as for a pool that plays its episodes."""
+        stack = read_stack(thread)
+        if not stack.waits_for_thread:
+            return False
+        for code in stack.codes:
+            if library_of(code.co_filename) not in FOUNDATIONS:
+                if self._holds_the_training(code):
+                    return False
+                if phase_by_name(code.co_name) == "validation":
+                    return True
+        return False
+
+    def _holds_the_training(self, code: CodeType) -> bool:
+        return id(code) in self._around_training or code.co_name == "<module>"
 
     def phase_of_model_calls(self) -> str:
         """The phase for repeated calls of a model that no update follows, one of which is being made."""
@@ -62,7 +77,7 @@ class Purposes:
         while frame is not None:  # `walk_stack` would work out each frame's line
             code = frame.f_code
             if library_of(code.co_filename) not in FOUNDATIONS:
-                if id(code) in self._around_training or code.co_name == "<module>":
+                if self._holds_the_training(code):
                     return
                 yield frame
             frame = frame.f_back

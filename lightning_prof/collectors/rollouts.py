@@ -76,6 +76,7 @@ class RolloutWatch(Collector):
         self._rounds = 0
         self._round_began_at: int | None = None
         self._has_actor = False
+        self._other_thread = threading.local()
         self._process = os.getpid()
         self._hooking = threading.Lock()  # an actor's first step may come just as the run ends
 
@@ -148,7 +149,10 @@ class RolloutWatch(Collector):
             self._guard.call(self.job, self._count_actors_step, envs, result)
 
     def _count_actors_step(self, envs: int, result: Any) -> None:
-        if self._purposes.is_evaluation():
+        thread = self._other_thread
+        if not hasattr(thread, "evaluates"):  # reading the training thread's stack is too dear for every step
+            thread.evaluates = self._purposes.waits_in_an_evaluation(self._counters.thread)
+        if thread.evaluates or self._purposes.is_evaluation():
             return
         self._count_step(envs, result)
         if not self._has_actor and self._process == os.getpid():
@@ -163,6 +167,8 @@ class RolloutWatch(Collector):
             return None
         path = self._recorder.current.path
         if path not in _MAY_WAIT_FOR_AN_ACTOR and top_of(path) != "hooks":
+            return None
+        if self._purposes.is_evaluation():
             return None
         return None if read_stack(self._counters.thread).is_inside("_try_get_data") else _WAIT  # a loader's own wait
 

@@ -6,6 +6,7 @@
 | `iter_begins`, `fetch_begins`, `backward_begins` | the loader, its iterator, and the loss |
 | `update_begins` | the optimizer, and whether it has a closure |
 | `capture_begins`, `replay_begins` | the CUDA graph |
+| `compile_begins` | the backend, where it is given by position |
 | each of those with `_ended` | the result, and the error |
 | `gradients_off` | what tells the block from others, and its function's name |
 | `gradients_on` | none |

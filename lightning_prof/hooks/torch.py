@@ -191,6 +191,12 @@ LOOP_HOOKS = (
         f"a captured step, as the phase `{GRAPH_REPLAY}`",
         "the replays of a captured step are not counted",
     ),
+    Hook(
+        "torch._dynamo:optimize",
+        wrapping(partial(_sending, "compile")),
+        "a call of `torch.compile`, to which the count of model calls gives way",
+        "compiling inside a `no_grad` block may fail",
+    ),
     Hook("torch:save", wrapping(_as_checkpoint), "the phase `checkpoint`", "its time may go to another phase"),
     phase_hook("torch.optim:Optimizer.zero_grad", "gradient/zero_grad"),
     phase_hook("torch.nn.utils:clip_grad_norm_", "gradient/clip"),

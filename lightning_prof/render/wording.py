@@ -189,12 +189,15 @@ def inference_note(report: Report) -> str | None:
     inference = report.phases.get("inference")
     if inference is None or inference.seconds < _NOTABLE_INFERENCE * timeline_seconds(report.phases):
         return None
-    text = "inference: model calls that no update follows."
+    text = "inference: repeated model calls without gradients."
     functions = [path for path in report.phases if parent_of(path) == "inference"]
     if not functions:
-        return f'{text} Put them inside phase("rollout") or phase("validation").'
+        return f'{text} Put them inside phase("rollout"), phase("validation") or phase("gradient/forward").'
     name = leaf_of(max(functions, key=lambda path: report.phases[path].seconds))
-    return f"{text} If they collect, run with --mark {name}=rollout; if they evaluate, with --mark {name}=validation."
+    return (
+        f"{text} If they collect, run with --mark {name}=rollout; write =validation if they evaluate, and "
+        "=gradient/forward if they are part of the update."
+    )
 
 
 def averaged_epochs(report: Report) -> str | None:

@@ -104,14 +104,20 @@ def test_only_the_training_part_of_a_run_that_also_evaluates_is_described():
 )
 def test_advice_fits_generation(lengths, options, advice):
     model = language_model()
-    findings = in_a_plain_loop(lambda: generate(model, lengths, **options)).findings
+    findings = in_a_plain_loop(lambda: [generate(model, lengths, **options) for _ in range(2)]).findings
     assert [advice in finding.advice for finding in findings] == [True] * (advice is not None)
     assert not any("environment" in finding.advice for finding in findings)
 
 
+def test_a_sample_now_and_then_is_no_small_batch():
+    model = language_model()
+    assert in_a_plain_loop(lambda: generate(model, [39])).findings == []
+
+
+@pytest.mark.filterwarnings("error::FutureWarning")
 def test_checkpointing_in_training_mode_turns_the_cache_off():
     model = language_model().train()
-    model.gradient_checkpointing_enable()
+    model.activation_checkpointing_enable()
     [finding] = in_a_plain_loop(lambda: generate(model, [30] * 8, use_cache=None)).findings
     assert "model.eval()" in finding.advice
 

@@ -115,7 +115,46 @@ def test_a_search_for_a_fixed_point_is_part_of_its_models_forward_pass():
         def forward(self, layer):
             evaluate(layer)
 
-    assert own_ms(run_with(Equilibrium())) == plain_ms(8, data=0, forward=32 + 160)
+    for call in (Equilibrium(), Equilibrium().forward):
+        assert own_ms(run_with(call)) == plain_ms(8, data=0, forward=32 + 160)
+
+
+def test_a_teacher_and_a_student_that_take_turns_over_many_frames_stay_in_the_step():
+    teacher = Net()
+
+    def frames(student):
+        for _ in range(40):
+            with torch.no_grad():
+                teacher(BATCH)
+            student(BATCH)
+
+    assert own_ms(run_with(frames)) == plain_ms(8, data=0, forward=32 + 2 * 40 * 8)
+
+
+def test_a_rare_block_is_watched_for_good_and_for_each_of_its_models():
+    encoder, lengths = Net(), iter([2] * 5 + [20])
+
+    @torch.no_grad()
+    def evaluate(model):
+        encoder(BATCH)
+        for _ in range(next(lengths)):
+            model(BATCH)
+
+    assert own_ms(run_with(evaluate, steps=60, every=10))["validation/forward"] == 21 * 4
+
+
+@pytest.mark.filterwarnings("error:.*global hooks")
+def test_the_first_compilation_may_come_inside_a_block():
+    compilations = []
+
+    @torch.no_grad()
+    def sample(model):
+        compiled = torch.compile(model.layer, backend=lambda graph, _: compilations.append(1) or graph, fullgraph=True)
+        for _ in range(20):
+            compiled(BATCH)
+
+    run_with(sample, steps=2)
+    assert (compilations, dict(torch.nn.modules.module._global_forward_pre_hooks)) == ([1], {})
 
 
 def test_an_update_inside_the_block_is_still_a_step():
@@ -171,7 +210,19 @@ def test_a_users_own_phase_of_that_name_still_nests():
     [
         *((name, "validation") for name in ("evaluate_policy", "runEval", "val_epoch", "_test", "estimate_loss")),
         *((name, "rollout") for name in ("collect_rollouts", "self_play", "run_episode")),
-        *((name, None) for name in ("train_and_evaluate", "value", "interval", "latest", "display", "main")),
+        *(
+            (name, None)
+            for name in (
+                "train_and_evaluate",
+                "get_valid_moves",
+                "get_target_val",
+                "value",
+                "interval",
+                "latest",
+                "display",
+                "main",
+            )
+        ),
     ],
 )
 def test_what_a_functions_name_says(name, path):

@@ -1,5 +1,6 @@
 """Other libraries' environments, batched ones, evaluation episodes and actors are seen with no marks."""
 
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -277,6 +278,24 @@ def test_a_vector_that_steps_on_a_pool_of_threads_is_counted_once():
     envs = Pooled([Walk] * 3)
     report = in_a_plain_loop(lambda: envs.step(None))
     assert (totals(report)["env_steps"], "rollout/wait" in report.phases) == (6, False)
+
+
+def test_a_pool_that_plays_an_evaluations_episodes_is_no_actor():
+    def episode(learner):
+        while not started.is_set() or sys._current_frames()[learner].f_code.co_name != "wait":
+            pass
+        play()
+
+    def evaluate():
+        started.clear()
+        with ThreadPoolExecutor(1) as pool:
+            future = pool.submit(episode, threading.get_ident())
+            started.set()
+            future.result()
+
+    started = threading.Event()
+    report = in_a_plain_loop(evaluate)
+    assert (totals(report), "rollout" in report.phases) == ({}, False)
 
 
 # Steps

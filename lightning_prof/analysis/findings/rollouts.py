@@ -62,7 +62,7 @@ def _generation_findings(account: Account, costs: Costs) -> Iterator[Finding]:
     """Generating is the work that was asked for. It is a finding only where the figures show how to speed it up."""
     report = account.report
     generating, rewarding = costs.within(GENERATE), costs.within(REWARD)
-    cause = None if report.generation is None else _why_generation_is_slow(report.generation)
+    cause = None if report.generation is None else _why_generation_is_slow(report.generation, report.steps.count)
     if cause is not None and account.matters(generating.seconds):
         evidence = f"Generation took {account.in_words(generating.seconds)}. {cause[0]}"
         finding = Finding("rollout_bound", GENERATE, evidence=evidence, advice=cause[1])
@@ -79,7 +79,7 @@ def _generation_findings(account: Account, costs: Costs) -> Iterator[Finding]:
         yield phase_finding(account, rewarding, "rollout_bound", path, f"{evidence}.", Advice(advice))
 
 
-def _why_generation_is_slow(generation: Generation) -> tuple[str, str] | None:
+def _why_generation_is_slow(generation: Generation, steps: int) -> tuple[str, str] | None:
     """The evidence and the advice."""
     whole_prefix = "so each new token runs the whole sequence again."
     if generation.cache_off_by == "use_cache":
@@ -97,7 +97,7 @@ def _why_generation_is_slow(generation: Generation) -> tuple[str, str] | None:
             "completions short.",
         )
     batch = generation.completions / max(generation.calls, 1)
-    if batch < thresholds.SMALL_GENERATION_BATCH:
+    if batch < thresholds.SMALL_GENERATION_BATCH and generation.calls >= steps:  # a sample now and then is no rollout
         return (
             f"It makes {amount(round(batch, 1))} at a time, of {counted(generation.completions, 'completion')}.",
             "Generate for more prompts in one call, padded on the left. A larger batch costs little more time.",

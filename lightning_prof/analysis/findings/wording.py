@@ -21,7 +21,7 @@ _ADVICE_BY_CALL = {
     r".*LightningModule\.log": "Each key of self.log has a cost on every step. Log fewer, or log them every few steps.",
     r"torchmetrics\..*(forward|compute)": "Call the metric's update() in the step, and compute() once an epoch.",
     r"torchmetrics\.": "Update the metrics every few steps, or only in validation.",
-    r"(sklearn|scipy\.stats)\.": "Keep the predictions, and compute this once an epoch.",
+    r"(sklearn|scipy\.stats)\.(?!_)": "Keep the predictions, and compute this once an epoch.",
     r"(matplotlib|seaborn|plotly)\.": "Plot less often, or save the numbers and plot them afterwards.",
     r"torch\.(save|SummaryWriter)|\w*json\.dump|pickle\.dump|pandas\..*to_csv": "Write less, or less often.",
     r"\w*json\.load|pickle\.load|yaml\.|pandas\.read_|(torch|numpy)\.load": (

@@ -78,7 +78,7 @@ class PlainDriver:
         self._loop.follow(self._tracker, lambda: run.timeline.steps_done)
         self._inference = InferenceWatch(run.timeline, self._loop.purposes, self.on_event)
         self._wandb_runs: set[int] = set()
-        self._undo.callback(self._inference.block_ended)
+        self._undo.callback(self._inference.training_goes_on)
         self._undo.callback(self._patches.undo)
         run.set_up()
         run.start()
@@ -162,6 +162,7 @@ class PlainDriver:
         self._is_busy = True
         try:
             if not guard.call(_JOB, handler, *args):
+                self._inference.stop_counting()
                 self.run.give_up()
         finally:
             self._is_busy = False
@@ -216,7 +217,7 @@ class PlainDriver:
             self._tracker.source_ended(source)
 
     def _backward_begins(self, tensors: Any) -> None:
-        self._inference.block_ended()
+        self._inference.training_goes_on()
         capture = self._open_capture()
         if capture is not None:
             capture.has_backward = True
@@ -244,7 +245,7 @@ class PlainDriver:
                 self._tracker.next_step()
 
     def _update_begins(self, optimizer: Any, has_closure: bool) -> None:
-        self._inference.block_ended()
+        self._inference.training_goes_on()
         if self._updates or not self.takes_marks():
             self._updates.append(None)
             return
@@ -296,8 +297,14 @@ class PlainDriver:
         if self._open_capture() is None:
             self._inference.block_begins(block, function)
 
-    def _model_called(self, module: object) -> None:
-        self._inference.model_called(module)
+    def _first_module_call(self) -> None:
+        self._inference.first_call()
+
+    def _repeated_module_call(self, module: object) -> None:
+        self._inference.repeated_call(module)
+
+    def _compile_begins(self, backend: object) -> None:
+        self._inference.stop_counting()  # Dynamo would guard on the hook
 
     def _gradients_on(self) -> None:
         self._inference.block_ended()

@@ -7,6 +7,7 @@ target network is called a few times in a step, and stays in it.
 import sys
 from collections import Counter
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from functools import cache
 from traceback import walk_stack
 from typing import Any
@@ -25,8 +26,9 @@ from lightning_prof.recording.timeline import Timeline
 
 # Several target networks, views or denoising steps can feed one update, but hardly more calls of one model than this.
 LEAST_CALLS = 16
-# A block that has been part of a step so many times is not watched any more, since that slows each layer's call.
+# Watching slows each layer's call. So it ends for a block that has been part of so many steps, none far from the last.
 _STEPS_WATCHED = 4
+_MOST_STEPS_APART = 8
 _MOST_BLOCKS = 256
 _UNCLAIMED = ("gradient/forward", "other")
 
@@ -36,101 +38,128 @@ def _mark(path: str) -> Mark:
     return Mark(path, automatic=True, floating=True)
 
 
-def _is_inside_another_module() -> bool:
-    """Whether the module that is now being called was called by another."""
-    return sum(frame.f_code.co_name == "_call_impl" for frame, _ in walk_stack(sys._getframe())) > 1
+def _is_inside_a_forward_pass() -> bool:
+    """Whether the module that is now being called was called by another, as in the search for a fixed point."""
+    names = [frame.f_code.co_name for frame, _ in walk_stack(sys._getframe())]
+    return names.count("_call_impl") > 1 or "forward" in names
+
+
+@dataclass
+class _Block:
+    """What is known of one `no_grad` block, by its place in the code."""
+
+    latest_step: int | None = None  # in which it called a module
+    steps: int = 0  # how many such steps have come close to each other
+
+    def note_step(self, step: int) -> None:
+        is_frequent = self.latest_step is not None and step - self.latest_step <= _MOST_STEPS_APART
+        self.steps = self.steps + 1 if is_frequent else 1
+        self.latest_step = step
 
 
 class InferenceWatch:
-    """Counts the calls of the first model that each `no_grad` block calls, from one phase boundary to the next.
+    """Counts each module's calls without gradients, until a phase boundary or a call with gradients.
 
-    A block is known by its place in the code. Once the count is high enough, the block is a phase of its own.
+    Once a model's count is high enough, the block that calls it is a phase of its own.
     """
 
     def __init__(self, timeline: Timeline, purposes: Purposes, send: Callable[..., None]) -> None:
         """`send` passes an event on through the driver's guard."""
         self._timeline, self._recorder, self._purposes, self._send = timeline, timeline.recorder, purposes, send
         self._hook: RemovableHandle | None = None
-        self._block: Hashable | None = None  # the one that is open
-        self._steps_by_block: Counter[Hashable] = Counter()
-        self._latest_step: dict[Hashable, int] = {}  # in which each block was entered
-        self._model: int | None = None  # the id of the one whose calls are counted
-        self._calls = 0
+        self._blocks: dict[Hashable, _Block] = {}
+        self._block: _Block | None = None  # the one that is open
+        self._calls: Counter[int] = Counter()  # by the id of the module
         self._since: float | None = None  # the boundary at the first of them, or at the end of the latest block
-        self._found: tuple[Hashable, Mark] | None = None  # the block that has shown what it is
+        self._found: tuple[_Block | None, Mark] | None = None  # the block that has shown what it is
         self._open: Mark | None = None
 
-    def block_begins(self, block: Hashable, function: str) -> None:
+    def block_begins(self, place: Hashable, function: str) -> None:
         """Gradients are about to go off. `function` holds the block, or is decorated with it."""
         recorder = self._recorder
         if self._block is not None or recorder.current.path not in _UNCLAIMED:
             return
         if recorder.env_watch is not None and recorder.env_watch.is_between_steps():
             return  # it is the policy's
-        self._block = block
-        if self._found is not None and self._found[0] == block and self._since == recorder.last:
+        if place not in self._blocks and len(self._blocks) >= _MOST_BLOCKS:
+            return
+        block = self._block = self._blocks.setdefault(place, _Block())
+        if self._found is not None and self._found[0] is block and self._since == recorder.last:
             self._enter(self._found[1])
+        elif block.steps >= _STEPS_WATCHED:
+            return
         elif uses_compile():
             self._judge_by_name(block, function)
-        elif self._steps_by_block[block] < _STEPS_WATCHED:
+        elif self._hook is None:
             self._hook = register_module_forward_pre_hook(self._before_forward)
 
     def block_ended(self) -> None:
-        """Gradients are on again, or training has gone on without that."""
+        """Gradients are on again. A count goes on, since each of a rollout's calls may have a block of its own."""
         self._block = None
-        self._remove_hook()
+        if not self._calls:
+            self.stop_counting()
         if self._open is not None:
             mark, self._open = self._open, None
             self._recorder.leave(mark)
             self._since = self._recorder.last
 
-    def _judge_by_name(self, block: Hashable, function: str) -> None:
+    def stop_counting(self) -> None:
+        hook, self._hook = self._hook, None
+        if hook is not None:
+            hook.remove()
+            self._calls.clear()
+
+    def training_goes_on(self) -> None:
+        self.stop_counting()
+        self.block_ended()
+
+    def _judge_by_name(self, block: _Block, function: str) -> None:
         """A hook on all modules would have compiled code compiled anew. So only a rare, named block is taken."""
         step = self._timeline.steps_done
-        is_rare = step - self._latest_step.get(block, -2) > 1
-        if block in self._latest_step or len(self._latest_step) < _MOST_BLOCKS:
-            self._latest_step[block] = step
-        if is_rare and (phase_by_name(function) == "validation" or self._purposes.is_evaluation()):
+        is_rare = block.latest_step is None or step - block.latest_step > 1
+        block.latest_step = step
+        if not is_rare:
+            block.steps += 1
+        elif phase_by_name(function) == "validation" or self._purposes.is_evaluation():
+            block.steps = 0
             self._recorder.refile_stretch(None)
             self._begin_phase("validation")
 
     def _before_forward(self, module: object, args: tuple[Any, ...]) -> None:
-        if is_dynamo_compiling() or this_thread.recorder is not self._recorder or torch.is_grad_enabled():
+        if is_dynamo_compiling() or this_thread.recorder is not self._recorder:
             return
-        if self._model in (None, id(module)) or self._since != self._recorder.last:
-            self._send("model_called", module)
+        if torch.is_grad_enabled() or self._block is None:  # the calls so far have fed this one, as a teacher's do
+            self.stop_counting()
+            return
+        if not self._calls or self._since != self._recorder.last:
+            self._send("first_module_call")
+        if self._hook is not None:
+            self._calls[id(module)] += 1
+            if self._calls[id(module)] == LEAST_CALLS:
+                self._send("repeated_module_call", module)
 
-    def model_called(self, module: Any) -> None:
+    def first_call(self) -> None:
         recorder = self._recorder
-        if recorder.current.path not in _UNCLAIMED:  # a loader, an environment or a mark has said what this is
-            self._remove_hook()
+        if self._block is None or recorder.current.path not in _UNCLAIMED:  # a loader or a mark has said what this is
+            self.stop_counting()
             return
-        if self._model is None or self._since != recorder.last:
-            if not weights_of(module):  # an activation may be shared by all layers
-                return
-            self._count_from_here(module)
-        self._calls += 1
-        if self._calls < LEAST_CALLS:
-            return
-        self._remove_hook()
-        if _is_inside_another_module():  # it is part of that one's forward pass, as the search for a fixed point is
-            self._steps_by_block[self._block] = _STEPS_WATCHED
-        else:
-            self._steps_by_block.pop(self._block, None)
-            self._begin_phase(self._purposes.phase_of_model_calls())
-
-    def _count_from_here(self, module: object) -> None:
-        recorder = self._recorder
-        if len(self._steps_by_block) < _MOST_BLOCKS:
-            self._steps_by_block[self._block] += 1
+        self._block.note_step(self._timeline.steps_done)
         # The watch on the policy has just made a boundary for this call, and relies on its being the last.
         if recorder.env_watch is None or not recorder.env_watch.has_just_seen_a_call():
             recorder.refile_stretch(None)
-        self._model, self._calls, self._since, self._found = id(module), 0, recorder.last, None
+        self._calls.clear()
+        self._since, self._found = recorder.last, None
+
+    def repeated_call(self, module: Any) -> None:
+        # An activation has no weights, and may be shared by all layers.
+        if self._block is not None and weights_of(module) and not _is_inside_a_forward_pass():
+            self._block.steps = 0
+            self.stop_counting()
+            self._begin_phase(self._purposes.phase_of_model_calls())
 
     def _begin_phase(self, path: str) -> None:
         mark = _mark("validation/forward" if path == "validation" else path)
-        self._found, self._model = (self._block, mark), None
+        self._found = self._block, mark
         if "/" in mark.name:
             self._recorder.tree.by_path[top_of(path)].calls += 1
         self._enter(mark)
@@ -140,8 +169,3 @@ class InferenceWatch:
         self._recorder.refile_stretch(mark)
         self._recorder.enter(mark)
         self._open = mark
-
-    def _remove_hook(self) -> None:
-        hook, self._hook = self._hook, None
-        if hook is not None:
-            hook.remove()
