@@ -1,6 +1,5 @@
 library: pettingzoo
 findings:
-  - kind: stall
-    matches: gradient/forward
-    label: "false"
-    why: No forward pass stalls; that time is the episode that is played between two rounds of learning.
+  - kind: rollout_bound
+    label: useless
+    why: The environment's step is most of the run, but gymnasium's vectors do not take a PettingZoo environment.

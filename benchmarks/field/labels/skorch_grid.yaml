@@ -7,3 +7,7 @@ findings:
     matches: whole batches
     remedy: slice_batches
     why: Fetching and stacking single rows takes about a third of the run.
+  - kind: input_bound
+    matches: safe_indexing
+    label: useless
+    why: That one indexing of the arrays is the remedy itself.

@@ -5,7 +5,14 @@ remedies:
   more_envs: Steps 16 environments in place of 4, with a quarter of the steps in each.
 waste: [in_process, evaluate_less]
 findings:
+  - kind: validation_bound
+    remedy: evaluate_less
+    why: EvalCallback plays the same weights four times between two updates.
   - kind: rollout_bound
-    matches: 'called with batch [12]\.'
-    label: "false"
-    why: Rollouts call the policy with batch 4; two thirds of the time that it gives them is EvalCallback's evaluation.
+    matches: Step more environments
+    remedy: more_envs
+    why: The policy is called for four environments at a time.
+  - kind: rollout_bound
+    matches: in other processes already
+    label: useless
+    why: The trip to the workers costs more than their work, so the remedy is to have none.

@@ -3,7 +3,7 @@ remedies:
   more_envs: Steps a batch of 8 pendulums, for the same number of frames.
 waste: [more_envs]
 findings:
-  - kind: stall
-    matches: gradient/forward
-    label: "false"
-    why: No forward pass stalls; that time is the collector's rollout between two rounds of learning.
+  - kind: rollout_bound
+    matches: Step more environments|Use more of them
+    remedy: more_envs
+    why: The policy is called once for each frame, and a batch of pendulums shares those calls.
