@@ -64,7 +64,7 @@ class GenerationWatch(Collector):
         if frame.evaluation is not None or is_named or is_within(frame.node.path, REWARD):
             return None
         mark = _IN_A_ROLLOUT
-        if top_of(frame.node.path) != "rollout" and self._purposes.is_evaluation():
+        if top_of(frame.node.path) != "rollout" and self._guard.ask(self.job, self._purposes.is_evaluation, False):
             mark = _IN_AN_EVALUATION
         self._recorder.enter(mark)
         return mark

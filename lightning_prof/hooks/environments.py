@@ -8,6 +8,7 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
+from lightning_prof._errors import Guard
 from lightning_prof._inert import attribute_of, attributes_of, is_declared
 from lightning_prof._patches import Disposable, around
 from lightning_prof.hooks.installer import Hook, wrapping_in_subclasses
@@ -17,6 +18,7 @@ from lightning_prof.recording.recorder import EnvWatch
 _Call = tuple[Callable[[Any, Any, BaseException | None], None], Any]  # what is told of its end, and that one's token
 _Size = Callable[[Any], int]
 _MOST_WRAPPERS = 32
+_QUIETLY = Guard(is_silent=True)
 
 # Those of the runs that are recording, innermost last. A thread that has no run of its own is an actor of that one.
 watches: list[EnvWatch] = []
@@ -35,12 +37,19 @@ def _call_begins(method: str, size_of: _Size, args: tuple[Any, ...], kwargs: dic
     recorder = this_thread.recorder
     watch = recorder.in_run().env_watch if recorder else None
     if watch is not None:
-        return (watch.call_ended, watch.call_begins(method, size_of(args[0]))) if watch.follows(method) else None
+        return (
+            (watch.call_ended, watch.call_begins(method, _envs_in(args[0], size_of))) if watch.follows(method) else None
+        )
     latest = watches[-1:]  # a copy, since the run may end meanwhile
     if method != "step" or not latest or _actor.is_in_a_step:
         return None
     _actor.is_in_a_step = True
-    return partial(_actors_step_ended, latest[0]), size_of(args[0])
+    return partial(_actors_step_ended, latest[0]), _envs_in(args[0], size_of)
+
+
+def _envs_in(env: Any, size_of: _Size) -> int:
+    """0 where a library's property fails to say."""
+    return _QUIETLY.ask("counting environments", partial(size_of, env), 0)
 
 
 def _actors_step_ended(watch: EnvWatch, envs: int, result: Any, error: BaseException | None) -> None:

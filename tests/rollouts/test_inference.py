@@ -197,6 +197,11 @@ def test_under_compile_a_rare_block_is_known_by_its_name_and_nothing_is_compiled
     assert (own_ms(run.report), compilations) == (plain_ms(8, data=0) | {"validation/forward": 100}, [1])
 
 
+def test_a_function_that_is_marked_as_forward_stays_in_the_step():
+    marked = lightning_prof.phase("gradient/forward")(evaluate)
+    assert own_ms(run_with(marked)) == plain_ms(8, data=0, forward=32 + 160)
+
+
 def test_a_users_own_phase_of_that_name_still_nests():
     def act(model):
         with lightning_prof.phase("rollout"), lightning_prof.phase("inference"):

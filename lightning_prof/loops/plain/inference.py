@@ -77,7 +77,7 @@ class InferenceWatch:
     def block_begins(self, place: Hashable, function: str) -> None:
         """Gradients are about to go off. `function` holds the block, or is decorated with it."""
         recorder = self._recorder
-        if self._block is not None or recorder.current.path not in _UNCLAIMED:
+        if self._block is not None or self._is_claimed():
             return
         if recorder.env_watch is not None and recorder.env_watch.is_between_steps():
             return  # it is the policy's
@@ -113,6 +113,12 @@ class InferenceWatch:
         self.stop_counting()
         self.block_ended()
 
+    def _is_claimed(self) -> bool:
+        """Whether a loader, an environment or a mark has said what this time is."""
+        frame = self._recorder.frame
+        is_marked = frame.opener is not None and not frame.opener.automatic
+        return is_marked or frame.node.path not in _UNCLAIMED
+
     def _judge_by_name(self, block: _Block, function: str) -> None:
         """A hook on all modules would have compiled code compiled anew. So only a rare, named block is taken."""
         step = self._timeline.steps_done
@@ -140,7 +146,7 @@ class InferenceWatch:
 
     def first_call(self) -> None:
         recorder = self._recorder
-        if self._block is None or recorder.current.path not in _UNCLAIMED:  # a loader or a mark has said what this is
+        if self._block is None or self._is_claimed():
             self.stop_counting()
             return
         self._block.note_step(self._timeline.steps_done)
