@@ -50,7 +50,8 @@ SCRIPT = """
                 os._exit(0)
 
     if __name__ == "__main__":
-        suite = ProfilerSuite(count_flops=True, measure_phases=case == "own_disks")
+        # A rank's sleep costs just as much as its wait for the other's, so a finding for that line would tie for first.
+        suite = ProfilerSuite(sample_stacks=case != "turns", count_flops=True, measure_phases=case == "own_disks")
         capture = [TraceCapture(start_step=3, num_steps=1, ranks=[1])] if case == "slow" else []
         data = torch.utils.data.DataLoader(SlowOnRankOne(96), batch_size=2)
         options = {"logger": CSVLogger("logs"), "num_sanity_val_steps": 1, "enable_checkpointing": case == "slow"}
