@@ -1,13 +1,18 @@
 """Reads the program's objects without running any of the user's code, which may load data or draw random numbers."""
 
+import dis
+import inspect
+import sys
 from collections.abc import Iterable
-from functools import cached_property
-from itertools import islice
-from types import FunctionType
+from functools import cached_property, partial
+from itertools import islice, pairwise
+from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any
 
 from lightning_prof._origins import library_of
 
+_WAYS_TO_LOCALS = frozenset(("locals", "f_locals", "getargvalues"))
+_OWN_REFERENCES = 3  # to a frame's dict of locals: the frame's, our variable, and the argument of `getrefcount`
 _PLAIN = (list, tuple, dict)
 _LENGTHS_THAT_ONLY_COUNT = ("Tensor", "TensorDataset", "Subset", "ConcatDataset", "tqdm")  # by their classes
 
@@ -42,6 +47,16 @@ def attribute_of(owner: object, name: str) -> Any:
         except AttributeError:
             return None
     return getattr(owner, name, None)
+
+
+def function_of(value: Any) -> FunctionType | None:
+    """The Python function that a call of `value` runs, behind any partial, bound method or `__call__`."""
+    if issubclass(type(value), partial):
+        return function_of(value.func)
+    if type(value) is MethodType:
+        return function_of(value.__func__)
+    function = value if type(value) is FunctionType else _member(type(value), "__call__")
+    return function if type(function) is FunctionType else None
 
 
 def is_declared(owner: object, name: str) -> bool:
@@ -100,3 +115,31 @@ def _tensors_in(layers: Iterable[Any], table: str) -> list[Any]:
             if tensor is not None:
                 tensors[id(tensor)] = tensor
     return list(tensors.values())
+
+
+def locals_of(frame: FrameType) -> dict[str, Any]:
+    """A copy of a running function's locals; empty where reading them would disturb it."""
+    code = frame.f_code
+    if not code.co_flags & inspect.CO_OPTIMIZED:  # a module's or a class's body
+        return {}
+    if sys.version_info >= (3, 13):
+        return dict(frame.f_locals)
+    # Older Pythons copy the locals into a dict that stays on the frame, where it would keep each tensor alive. So it
+    # is emptied again. A debugger or a call of `locals()` uses that same dict, and then it must not be touched at all.
+    if frame.f_trace is not None or _takes_its_locals(code):
+        return {}
+    snapshot = frame.f_locals
+    if sys.getrefcount(snapshot) > _OWN_REFERENCES:  # a helper has fetched it for the function, which still has it
+        return dict(snapshot)
+    names = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
+    return {name: snapshot.pop(name) for name in list(snapshot) if name in names}
+
+
+def _takes_its_locals(code: CodeType) -> bool:
+    """Whether the function asks for its own dict of locals, as with `locals()` or a bare `vars()`."""
+    if not _WAYS_TO_LOCALS.isdisjoint(code.co_names):
+        return True
+    if "vars" not in code.co_names:
+        return False
+    pairs = pairwise(dis.get_instructions(code))
+    return any(first.argval == "vars" and "CALL" in second.opname for first, second in pairs)

@@ -44,6 +44,8 @@ GRAPH_REPLAY = "gradient/cuda_graph"
 # Where a rank shows that it waits for a slower one.
 WAITING_FOR_RANKS = ("gradient/backward", RANK_WAIT)
 
+_BESIDE_THE_PASSES = ("data", "transfer", "optimizer", "zero_grad", "clip", "scaler", "scheduler")
+
 
 def outside_steps(stage: str) -> set[str]:
     """The top-level phases whose time is not step time."""
@@ -56,6 +58,12 @@ def top_of(path: str) -> str:
 
 def is_within(path: str, ancestor: str) -> bool:
     return f"{path}/".startswith(f"{ancestor}/")
+
+
+def is_in_a_pass(path: str, stage: str) -> bool:
+    """Whether it is a part of the stage's steps in which the model computes: forward, backward, or a user's mark."""
+    step, _, rest = path.partition("/")
+    return step == STAGE_PHASE[stage] and rest != "" and top_of(rest) not in _BESIDE_THE_PASSES
 
 
 def is_collection(path: str) -> bool:

@@ -6,8 +6,8 @@ from collections import Counter
 import pytest
 
 from docs import generate_reference
-from lightning_prof.analysis.findings import RULES
 from lightning_prof.hooks.table import PLAIN_LOOP_HOOKS
+from lightning_prof.report.findings import KINDS
 from tests.toys import ROOT, Toy, loader
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -121,9 +121,9 @@ def test_no_two_headings_of_the_reference_share_an_anchor():
     assert [slug for slug, count in slugs(generate_reference.PAGE).items() if count > 1] == []
 
 
-def test_each_rule_is_in_the_table_of_findings():
+def test_each_kind_is_in_the_table_of_findings():
     page = (generate_reference.PAGE.parent / "slow.md").read_text(encoding="utf-8")
-    missing = [rule.__name__ for rule in RULES if f"`{rule.__name__}`" not in page]
+    missing = [kind for kind in KINDS if f"`{kind}`" not in page]
     assert missing == [], "Add each to the table of findings in docs/slow.md."
 
 

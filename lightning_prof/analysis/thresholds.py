@@ -117,6 +117,11 @@ BRIEF_SAMPLE_SECONDS = 0.00005
 BRIEF_INDEXING_SECONDS = 0.00015
 # With fewer samples in a batch, fetching them at once saves little.
 LEAST_BATCH_TO_SLICE = 16
+# Of steady time. Two CPUs are often one core's two threads, so a busy worker slows the training by nearly as much as
+# a briefer wait than this had cost.
+LEAST_WAIT_FOR_ONE_FREE_CPU = 0.4
+# Cached samples are still collated and augmented, so a cache saves only this share of the later epochs' wait.
+GAIN_OF_A_CACHE = 0.7
 # Workers that wait need no CPU, but each has its own copy of the dataset.
 MOST_WAITING_WORKERS = 16
 # With less of the wait than this in starting workers, keeping them is not the first thing to try.
@@ -132,6 +137,55 @@ LEAST_UPDATE_SHARE = 0.5
 GAIN_OF_FUSING = 0.8
 # With less of the updated weights in embeddings, sparse gradients would leave most of the update as it is.
 LEAST_EMBEDDING_SHARE = 0.75
+
+# Operators
+
+# A tensor, or a backward pass, is out of proportion at this many times the size of what it is for.
+OUT_OF_PROPORTION = 8
+# With fewer slices or writes than this, a line is no loop over the rows of a tensor.
+MANY_CALLS_OF_A_LINE = 4
+# Over fewer positions than this, the scores are no larger than the queries, and fusing gains nothing.
+LEAST_LENGTH_OF_ATTENTION = 64
+# No operator takes longer than this for each element, with page faults and random numbers.
+MOST_SECONDS_PER_ELEMENT = 30e-9
+# Fused attention still computes the softmax, though in the cache, and so is sure to save only this share of it.
+GAIN_OF_FUSED_ATTENTION = 0.5
+
+# Precision
+
+# Of the device's time in forward and backward, where no record says how much of it is in products.
+USUAL_SHARE_OF_PRODUCTS = 0.5
+# What large products reach of a GPU's peak, which turns known FLOPs into their time.
+USUAL_SHARE_OF_THE_PEAK = 0.7
+# A model with fewer weights has only narrow products, which no faster type speeds up.
+LEAST_WEIGHTS_FOR_PRECISION = 100_000
+# A type is faster where its peak is this many times that of the type in use.
+FASTER_TYPE = 1.5
+# An emulated type takes at least twice as long as fp32.
+GAIN_OF_A_NATIVE_TYPE = 0.5
+
+# Padding
+
+# Of the positions. Padding to the batch's longest sample costs nothing, and so is advised from a smaller share on.
+LEAST_FIXED_PADDING = 0.2
+# Grouping by length changes which samples meet in a batch. Lengths always differ, and less than this is ordinary.
+LEAST_UNEVEN_PADDING = 0.4
+# Of the imbalance between ranks. The spread of the batches' sizes must explain this much to be named as its cause.
+LEAST_SHARE_FROM_LENGTHS = 0.5
+
+# Compilation
+
+# Of the time in the code that was given to torch.compile. With less outside its graphs, the breaks are harmless.
+MUCH_UNCOMPILED = 1 / 3
+
+# Batches
+
+# Of the steady time. A device that is limited by launches for this long is starved by its batch.
+MOSTLY_LAUNCHING = 0.3
+# Of the device's memory. With more in use, a batch that is several times as large may not fit.
+MOST_MEMORY_OF_A_SMALL_BATCH = 0.3
+# Activations clearly fit where an upper bound on them takes no more than this share of the spare memory.
+CLEARLY_FITS = 0.5
 
 # Rollouts
 

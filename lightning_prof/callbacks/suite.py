@@ -13,7 +13,10 @@ class ProfilerSuite(ProfilerCallback):
     Args:
         batch_size_fn: Gives the number of samples in a batch. By default, the first dimension of its first tensor.
         tokens_fn: Gives the number of tokens in a batch. By default, the elements of its `input_ids`.
-        count_flops: Count a step's FLOPs, in one extra pass. A module's own `flops_per_batch` is used without this.
+        count_flops: Count a step's FLOPs in one extra pass, which also sees into compiled code. A module's own
+            `flops_per_batch` is used without this.
+        record_operators: Record one step's operators, for FLOPs and for each line's forward and backward time. When
+            unset, that is done for an eager step on the CPU.
         peak_flops: One device's peak FLOP/s, for MFU. By default it is looked up by the GPU's name and the precision.
         methods: Files each call of a method under a phase, such as `{"collect": "rollout"}`.
         detect_envs: File the steps and resets of gymnasium environments under `rollout`, and count them.
@@ -42,6 +45,7 @@ class ProfilerSuite(ProfilerCallback):
         batch_size_fn: Callable[[Any], int] | None = None,
         tokens_fn: Callable[[Any], int] | None = None,
         count_flops: bool = False,
+        record_operators: bool | None = None,
         peak_flops: float | None = None,
         methods: Mapping[str, str] | None = None,
         detect_envs: bool = True,
@@ -61,6 +65,7 @@ class ProfilerSuite(ProfilerCallback):
             batch_size_fn=batch_size_fn,
             tokens_fn=tokens_fn,
             count_flops=count_flops,
+            record_operators=record_operators,
             peak_flops=peak_flops,
             methods=methods,
             detect_envs=detect_envs,

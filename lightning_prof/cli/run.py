@@ -41,6 +41,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--num-steps", metavar="N", type=int, help="the window's length (default: 3; 1 for a CallGraph)"
     )
     parser.add_argument("--epoch", metavar="K", type=int, help="make the window this whole epoch")
+    parser.add_argument(
+        "--record-operators",
+        action=argparse.BooleanOptionalAction,
+        help="record one step's operators (default: for an eager step on the CPU)",
+    )
     parser.add_argument("--no-detect-envs", action="store_true", help="do not file environments' steps under rollout")
     parser.add_argument(
         "--total-steps", metavar="N", type=int, help="the whole run's batches, for the time left and findings' costs"
@@ -101,6 +106,7 @@ def _options(arguments: argparse.Namespace, file: Path) -> CommandOptions:
     suite = entry_for(
         "ProfilerSuite",
         detect_envs=not arguments.no_detect_envs,
+        record_operators=arguments.record_operators,
         total_steps=arguments.total_steps,
         price_per_hour=arguments.price_per_hour,
         ignore=arguments.ignore,

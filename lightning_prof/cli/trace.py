@@ -19,6 +19,7 @@ def run(arguments: argparse.Namespace) -> int:
     from lightning_prof.analysis.findings import find_in_trace
     from lightning_prof.analysis.traces.costs import costliest_operators
     from lightning_prof.analysis.traces.gpu import gpu_summary
+    from lightning_prof.analysis.traces.operators import operators_of
     from lightning_prof.analysis.traces.reading import read_file
     from lightning_prof.analysis.traces.trace import Trace
 
@@ -29,7 +30,8 @@ def run(arguments: argparse.Namespace) -> int:
             f"{arguments.path} has no device events: it is a trace of the CPU only. Record one on a GPU, with "
             "ProfilerActivity.CUDA among its activities."
         )
-    gpu, operators, findings = masked((gpu, costliest_operators(trace, {}), find_in_trace(gpu)))
+    findings = find_in_trace(gpu, operators_of(trace), trace.events.gpu_name)
+    gpu, operators, findings = masked((gpu, costliest_operators(trace, {}), findings))
     if arguments.json:
         content = msgspec.to_builtins(gpu) | msgspec.to_builtins({"operators": operators, "findings": findings})
         print(json.dumps(content, indent=2))

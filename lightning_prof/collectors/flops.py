@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 from lightning_prof._errors import Guard
 from lightning_prof._phases import STAGE_PHASE
 from lightning_prof.collectors.base import Collector, Model, Section
 from lightning_prof.collectors.extra_pass import Replay
-from lightning_prof.hardware.device import layer_uses_tf32, products_use_tf32
+from lightning_prof.hardware.device import fp32_mode
 from lightning_prof.hardware.gpus import peak_flops
 from lightning_prof.recording.ledger import Span
 from lightning_prof.recording.marks import automatic_phase, this_thread
@@ -54,6 +54,35 @@ class _StepFlops(FlopCount):
 
 
 @dataclass
+class CountedStep:
+    """A step that was looked at closely. Later batches may be larger or smaller than its own."""
+
+    span: Span = field(default_factory=Span)
+    samples: Collector = field(default_factory=Collector)  # these two count each batch
+    tokens: Collector = field(default_factory=Collector)
+
+    def per_s(self, steps: Steps) -> float:
+        """How many steps of its size the timed steps did in a second."""
+        if self.span.tokens and steps.tokens_per_s and not self.tokens.failed:
+            return steps.tokens_per_s / self.span.tokens
+        if self.span.samples and steps.samples_per_s and not self.samples.failed:
+            return steps.samples_per_s / self.span.samples
+        return 1 / steps.mean_s if steps.mean_s else 0.0
+
+
+class FlopsOfAStep(NamedTuple):
+    total: int
+    uncounted: set[str]  # the heavy operators that have no formula
+    step: CountedStep
+
+
+class FlopSource(Protocol):
+    def flops(self) -> FlopsOfAStep | None: ...
+
+    def why_no_flops(self) -> str: ...
+
+
+@dataclass
 class FlopCounter(Collector):
     """Counts the first step's FLOPs in an extra pass, unless the module declares them."""
 
@@ -62,10 +91,8 @@ class FlopCounter(Collector):
     timeline: Timeline
     replay: Replay
     model: Model
-    samples: Collector  # these two count each batch
-    tokens: Collector
-    count: FlopCount | None = None
-    _counted: Span = field(default_factory=Span)
+    counted_step: Callable[[Span], CountedStep]
+    _flops: FlopsOfAStep | None = None
 
     def first_batch(self, batch: Any) -> None:
         if _declared_flops(self.model) is not None:
@@ -77,17 +104,12 @@ class FlopCounter(Collector):
             _StepFlops(recorder) as count,
         ):
             extra.step(batch)
-        self.count, self._counted = count, self.timeline.span
+        self._flops = FlopsOfAStep(count.total, count.uncounted, self.counted_step(self.timeline.span))
 
-    def counted_batches_per_s(self, steps: Steps) -> float | None:
-        """Later batches may be larger or smaller than the one that was counted."""
-        if self._counted.tokens and steps.tokens_per_s and not self.tokens.failed:
-            return steps.tokens_per_s / self._counted.tokens
-        if self._counted.samples and steps.samples_per_s and not self.samples.failed:
-            return steps.samples_per_s / self._counted.samples
-        return None
+    def flops(self) -> FlopsOfAStep | None:
+        return self._flops
 
-    def why_not_counted(self) -> str:
+    def why_no_flops(self) -> str:
         failure = "the extra pass failed" if self.failed else "no batch was run"
         return f"{self.replay.why_not() or self.why_skipped or failure}; set flops_per_batch on the module"
 
@@ -101,19 +123,22 @@ class Utilization(Collector):
     model: Model
     given_peak: float | None
     system: Callable[[], System] = System
-    counter: FlopCounter | None = None
+    counter: FlopSource | None = None  # the extra pass, which sees more than the record does
+    record: FlopSource | None = None
 
     def section(self, times: Report) -> Section:
-        flops, counter = _declared_flops(self.model), self.counter
+        flops = _declared_flops(self.model)
         steps_per_s = 1 / times.steps.mean_s if times.steps.mean_s else None
         section: Section = {}
-        if flops is None and counter is not None and counter.count is not None:
-            flops = float(counter.count.total)
-            steps_per_s = counter.counted_batches_per_s(times.steps) or steps_per_s
-            section["steps.uncounted_operators"] = sorted(counter.count.uncounted)
+        counted = (self.counter and self.counter.flops()) or (self.record and self.record.flops())
+        if flops is None and counted:
+            flops = float(counted.total)
+            steps_per_s = counted.step.per_s(times.steps) or None
+            section["steps.uncounted_operators"] = sorted(counted.uncounted)
         if flops is None:
-            unmeasured = {"steps.flops_per_step": counter.why_not_counted()} if counter else {}
-            return {"unmeasured": unmeasured | {"steps.mfu": "FLOPs were not counted; pass count_flops=True"}}
+            unmeasured = {"steps.flops_per_step": self.counter.why_no_flops()} if self.counter else {}
+            reason = self.record.why_no_flops() if self.record and not self.counter else "FLOPs were not counted"
+            return {"unmeasured": unmeasured | {"steps.mfu": reason}}
         section["steps.flops_per_step"] = flops
         peak = self.given_peak or self._peak_of_the_gpu()
         if peak is None:
@@ -141,5 +166,4 @@ class Utilization(Collector):
             return "fp16"
         if not precision.startswith("32"):
             return precision
-        layers = (layer for module in self.model.modules() for layer in list(module.modules()))
-        return "tf32" if products_use_tf32() or any(map(layer_uses_tf32, layers)) else "fp32"
+        return "fp32" if fp32_mode(self.model.modules()) == "fp32" else "tf32"

@@ -1,4 +1,4 @@
-"""What slows a process whatever its code: too little CPU, garbage collection, recompilation and debugging aids."""
+"""What slows a process whatever its code: too little CPU, garbage collection and debugging aids."""
 
 import os
 import sys
@@ -13,17 +13,15 @@ from typing import Any
 import torch
 
 from lightning_prof._atomic import adding_to, readings_of
-from lightning_prof._secrets import masked_text
 from lightning_prof.collectors.base import NEVER, Collector, Section
+from lightning_prof.collectors.operators.tracer import is_our_tracer
 from lightning_prof.hardware.host import cpus_per_rank
 from lightning_prof.hardware.threads import cpu_seconds, queued_seconds
 from lightning_prof.recording.timeline import Timeline
 from lightning_prof.report.schema import Report
-from lightning_prof.report.times import CpuUse, Recompile
+from lightning_prof.report.times import CpuUse
 from lightning_prof.sampler.garbage import CollectionTimer
-from lightning_prof.sampler.places import place_at
 
-_MAX_FUNCTIONS = 20
 _ON_CUDA = ("CUDA_LAUNCH_BLOCKING", "PYTORCH_NO_CUDA_MEMORY_CACHING")
 
 
@@ -84,60 +82,6 @@ class GarbageCollections(Collector):
 
 
 @dataclass
-class Recompiles(Collector):
-    """Reads Dynamo's own record of compilations, and counts those after warm-up of code that was compiled before."""
-
-    job = "counting recompilations"
-
-    warmup_steps: int
-    _found: dict[str, Recompile] = field(default_factory=dict)
-    _latest: object = None
-
-    def step_begins(self, step: int) -> None:
-        if step >= self.warmup_steps:
-            self._take_new_records()
-            self.wake_at = NEVER
-
-    def in_background(self) -> None:
-        if self.wake_at == NEVER:  # warm-up is over
-            for record in self._take_new_records():
-                self._count(record)
-
-    def stop(self, error: BaseException | None) -> None:
-        self.in_background()
-
-    def _take_new_records(self) -> list[Any]:
-        dynamo = sys.modules.get("torch._dynamo.utils")
-        records = getattr(dynamo, "_compilation_metrics", None)
-        if not records or records[-1] is self._latest:
-            return []
-        new = []
-        for record in reversed(list(records)):
-            if record is self._latest:
-                break
-            new.append(record)
-        self._latest = new[0]
-        return new
-
-    def _count(self, record: Any) -> None:
-        # A compile id is "frame/attempt". Validation's own graph, made once, is an attempt like any other.
-        if not record.entire_frame_compile_time_s or str(record.compile_id).endswith("/0"):
-            return
-        place = place_at(record.co_filename, record.co_firstlineno, record.co_name)
-        name = f"{place.function} ({place.file}:{place.line})"[-300:]
-        if name in self._found or len(self._found) < _MAX_FUNCTIONS:
-            entry = self._found.setdefault(name, Recompile(name, count=0))
-            entry.count += 1
-            entry.seconds += record.entire_frame_compile_time_s
-            reason = getattr(record, "recompile_reason", None)
-            if reason and not entry.reason:
-                entry.reason = masked_text(str(reason), limit=200).splitlines()[0]
-
-    def section(self, times: Report) -> Section:
-        return {"recompiles": sorted(self._found.values(), key=lambda entry: -entry.seconds)}
-
-
-@dataclass
 class DebugSettings(Collector):
     """Notices the settings that help to find a bug, and slow training down when they are left on.
 
@@ -153,7 +97,8 @@ class DebugSettings(Collector):
     _found: list[str] = field(default_factory=list)
 
     def batch_done(self, batch: Any) -> None:
-        if not self.timeline.span.captured:  # a capture profiles on purpose
+        # A capture profiles on purpose, and so does the record of a step's operators.
+        if not self.timeline.span.captured and not is_our_tracer(sys.gettrace()):
             self.wake_at = 4 * self.timeline.steps_done
             self._found = list(self._switched_on())
 

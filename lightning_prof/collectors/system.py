@@ -14,8 +14,9 @@ from lightning_prof._inert import attribute_of
 from lightning_prof.collectors.base import NEVER, Collector, Model, Section
 from lightning_prof.collectors.optimizers import dense_embedding, learning_rate, unfused_optimizer
 from lightning_prof.collectors.ranks import ranks_per_batch
-from lightning_prof.hardware.device import CudaDevice, Device
+from lightning_prof.hardware.device import CudaDevice, Device, emulated_types, fp32_mode
 from lightning_prof.hardware.host import usable_cpus
+from lightning_prof.report.clues import Clues
 from lightning_prof.report.schema import Report
 from lightning_prof.report.system import Settings, System
 
@@ -52,11 +53,15 @@ class SystemFacts(Collector):
     validation_loaders: Callable[[], Sequence[Any]]
     describe_loop: Callable[[System, Settings], None]
     settings: Settings
+    precision_in_use: Callable[[], str | None]
 
     def __post_init__(self) -> None:
         self.system = System(world_size=self.world_size)  # stands if the machine cannot be read
+        self._clues = Clues()
 
     def set_up(self) -> None:
+        if self.device.kind == "cpu":
+            self._clues.emulated_types = " ".join(emulated_types())
         self.system = describe_system(self.device, self.world_size)
         self.describe_loop(self.system, self.settings)
 
@@ -77,6 +82,9 @@ class SystemFacts(Collector):
         if parameters:
             self.system.parameters = sum(map(_elements, parameters))
             self.system.trainable_parameters = sum(_elements(weight) for weight in parameters if weight.requires_grad)
+        self._clues.precision = self.precision_in_use() or ""
+        if self.device.is_cuda:
+            self._clues.fp32_mode = fp32_mode(self.model.modules())
         if self.world_size > 1:
             self.system.ranks_per_batch = ranks_per_batch(self.model, self.loaders(), self.world_size)
         optimizers = self.model.optimizers()
@@ -100,7 +108,11 @@ class SystemFacts(Collector):
         return self.world_size / self.system.ranks_per_batch
 
     def section(self, times: Report) -> Section:
-        section: Section = {"system": replace(self.system), "settings": replace(self.settings)}
+        section: Section = {
+            "system": replace(self.system),
+            "settings": replace(self.settings),
+            **self._clues.as_section(),
+        }
         if times.timeline != "device":
             section["unmeasured"] = {"device_s": self._why_no_device_time()}
         return section

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 
 import torch.distributed as distributed
@@ -17,9 +18,10 @@ from lightning_prof.collectors.captures.torch_profiler import ProfilerSlot
 from lightning_prof.collectors.captures.trace import TraceCollector
 from lightning_prof.collectors.captures.window import Artifacts, Window, WindowCollector
 from lightning_prof.collectors.checkpoints import CheckpointContents
+from lightning_prof.collectors.compilation import Compilations
 from lightning_prof.collectors.datasets import DatasetWatch
 from lightning_prof.collectors.extra_pass import FirstBatch
-from lightning_prof.collectors.flops import FlopCounter, Utilization
+from lightning_prof.collectors.flops import CountedStep, FlopCounter, Utilization
 from lightning_prof.collectors.generation import GenerationWatch
 from lightning_prof.collectors.gpu import GpuWatch
 from lightning_prof.collectors.lines.collector import Lines
@@ -29,9 +31,12 @@ from lightning_prof.collectors.memory.max_batch import MaxBatchSearch
 from lightning_prof.collectors.memory.phase_peaks import PhasePeaks
 from lightning_prof.collectors.methods import MarkedMethods
 from lightning_prof.collectors.metrics import Counts, PhaseMetrics, StepMetrics
-from lightning_prof.collectors.process import CpuWatch, DebugSettings, GarbageCollections, Recompiles
+from lightning_prof.collectors.operators.collector import OperatorRecord
+from lightning_prof.collectors.padding import Padding
+from lightning_prof.collectors.process import CpuWatch, DebugSettings, GarbageCollections
 from lightning_prof.collectors.progress import TimeLeft
 from lightning_prof.collectors.ranks import RankWaits
+from lightning_prof.collectors.repetition import CheckpointedSegments, GradientSharing
 from lightning_prof.collectors.rollouts import RolloutWatch
 from lightning_prof.collectors.system import SystemFacts
 from lightning_prof.collectors.throughput import SampleCount, TokenCount
@@ -43,6 +48,7 @@ from lightning_prof.recording.timeline import Timeline
 from lightning_prof.report.requests import CaptureRequest
 from lightning_prof.sampler.thread import Sampler
 
+_Context = Callable[[], AbstractContextManager[object]]
 _TRACE_OPTIONS = ("record_shapes", "with_stack", "with_flops", "profile_memory")
 _LONGEST_ACCUMULATION = 16  # assumed until a loop's first update shows its own
 
@@ -67,15 +73,16 @@ class Assembly:
         collectors: list[Collector] = [self._ranges]
         if loop.ranks.world_size > 1 and distributed.is_available():
             collectors.append(RankWaits(self.guard))
-        if timer is not None:
-            collectors += self._throughput(timer)
-        if breakdown is not None:
-            collectors += self._phases(breakdown)
-        outside_peak: Callable[[], AbstractContextManager[object]] = nullcontext
+        outside_peak: _Context = nullcontext
+        of_memory: list[Collector] = []
         if audit is not None:
             memory = MemoryBreakdown(timeline, self.device, loop.device.type, loop, loop.user_paths, loop.predictions)
-            collectors += self._memory(audit, memory)
-            outside_peak = memory.outside_peak
+            of_memory, outside_peak = self._memory(audit, memory), memory.outside_peak
+        if timer is not None:
+            collectors += self._throughput(timer, outside_peak)
+        if breakdown is not None:
+            collectors += self._phases(breakdown)
+        collectors += of_memory
         if (timer and timer.count_flops) or (audit and audit.measure_phases):
             collectors.append(FirstBatch(timeline, loop.replay, outside_peak))
         windows_so_far: Counter[str] = Counter()
@@ -98,7 +105,11 @@ class Assembly:
         """What the findings need, to name a line or a setting and to give safe advice."""
         config, loop, timeline = self.config, self.loop, self.timeline
         yield GarbageCollections(timeline)
-        yield Recompiles(config.warmup_steps)
+        yield Compilations(config.warmup_steps, loop.user_paths)
+        if loop.stage == "fit":
+            yield CheckpointedSegments(timeline, self.guard, loop.user_paths)
+        if loop.stage == "fit" and loop.ranks.world_size > 1:
+            yield GradientSharing(loop.data_parallel_wrappers, loop.optimizer_steps)
         yield CpuWatch(config.warmup_steps, loop.ranks.local_world_size)
         yield DebugSettings(timeline, self.device.is_cuda, loop.ranks.world_size, loop.own_profiler)
         yield DatasetWatch(timeline, loop.loaders, loop.validation_loaders, loop.validation_on_training_data)
@@ -110,16 +121,29 @@ class Assembly:
         if config.sample_stacks:
             yield Lines(timeline, self.sampler, loop.user_paths, loop.startup_parts, gpu)
 
-    def _throughput(self, options: Options) -> Iterator[Collector]:
-        loop = self.loop
+    def _throughput(self, options: Options, outside_peak: _Context) -> Iterator[Collector]:
+        loop, timeline = self.loop, self.timeline
         samples, tokens = SampleCount(options.batch_size_fn, loop.loaders, self.guard), TokenCount(options.tokens_fn)
         yield samples
         yield tokens
+        yield Padding(timeline, loop.loaders, options.tokens_fn is not None)
+        counted_step = partial(CountedStep, samples=samples, tokens=tokens)
         counter = None
         if options.count_flops:
-            counter = FlopCounter(self.timeline, loop.replay, loop, samples, tokens)
+            counter = FlopCounter(timeline, loop.replay, loop, counted_step)
             yield counter
-        yield Utilization(loop, options.peak_flops, lambda: self.facts.system, counter)
+        record = OperatorRecord(
+            timeline,
+            self.device,
+            self._slot,
+            self.guard,
+            loop.user_paths,
+            counted_step,
+            outside_peak,
+            self.config.record_operators,
+        )
+        yield record
+        yield Utilization(loop, options.peak_flops, lambda: self.facts.system, counter, record)
         yield StepMetrics(self.timeline, self.facts.batches_a_step)
 
     def _phases(self, options: Options) -> list[Collector]:

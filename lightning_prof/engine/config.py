@@ -21,7 +21,7 @@ LOG_EVERY_N_STEPS = 50  # as in a Trainer
 DEFAULT_WINDOW_STEPS = {"TraceCapture": 3, "NVTXWindow": 3, "CallGraph": 1}
 _Options = TypeVar("_Options", bound="Options")
 _DEFAULT_WARMUP_STEPS = 3
-_SET_BY_A_COMMAND = ("dirpath", "total_steps", "price_per_hour", "_experiment")
+_SET_BY_A_COMMAND = ("dirpath", "total_steps", "price_per_hour", "record_operators", "_experiment")
 
 
 def _count_from(least: int) -> Rule:
@@ -85,6 +85,7 @@ class Options:
     warmup_steps: int | None = None
     sync_device: bool | None = None
     sample_stacks: bool | None = None
+    record_operators: bool | None = None
     batch_size_fn: Callable[[Any], int] | None = None
     tokens_fn: Callable[[Any], int] | None = None
     peak_flops: float | None = None
@@ -193,6 +194,7 @@ class Config:
         self.warmup_steps: int = _agreed(requested, "warmup_steps", _DEFAULT_WARMUP_STEPS)
         self.sync_device: bool = _agreed(requested, "sync_device", False)
         self.sample_stacks: bool = _agreed(requested, "sample_stacks", True)
+        self.record_operators: bool | None = _agreed(requested, "record_operators", None)
         self.upload_artifacts = all(options.upload_artifacts for options in requested)
         self.detect_envs = detects_envs(requested)
         self.ignore = _all_ignored(requested)

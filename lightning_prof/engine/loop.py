@@ -36,6 +36,12 @@ class Loop(Model, Updates, Protocol):
     def barrier(self) -> bool:
         """Wait for the other ranks, and return True, if all are sure to make this call."""
 
+    def precision_in_use(self) -> str | None:
+        """What the model computes in, as a Trainer names it. None where that is not known."""
+
+    def data_parallel_wrappers(self) -> Sequence[Any]:
+        """The model's `DistributedDataParallel` wrappers."""
+
     def loaders(self) -> Sequence[Any]: ...
 
     def validation_loaders(self) -> Sequence[Any]: ...

@@ -85,7 +85,14 @@ class Run:
         world_size = loop.ranks.world_size
         settings = Settings(sync_device=config.sync_device, price_per_hour=config.price_per_hour, ignore=config.ignore)
         facts = SystemFacts(
-            self.device, world_size, loop, loop.loaders, loop.validation_loaders, loop.describe, settings
+            self.device,
+            world_size,
+            loop,
+            loop.loaders,
+            loop.validation_loaders,
+            loop.describe,
+            settings,
+            loop.precision_in_use,
         )
         hangs = HangWatch(timeline, self._sampler, loop.user_paths, loop.logger_step, world_size)
         assembly = Assembly(config, loop, timeline, self.device, self.guard, self._sampler, facts, output)

@@ -129,6 +129,25 @@ def layer_uses_tf32(layer: torch.nn.Module) -> bool:
     return cudnn.enabled and _allows_tf32(getattr(cudnn, kind, None), cudnn)
 
 
+def fp32_mode(modules: Iterable[torch.nn.Module]) -> str:
+    """How a GPU computes these modules' fp32 products: `fp32`, `tf32`, or `tf32 in convolutions`."""
+    if products_use_tf32():
+        return "tf32"
+    layers = (layer for module in modules for layer in list(module.modules()))
+    return "tf32 in convolutions" if any(map(layer_uses_tf32, layers)) else "fp32"
+
+
+def emulated_types() -> list[str]:
+    """The 16-bit types whose products this processor computes by converting each number to fp32."""
+    if not torch.backends.mkldnn.is_available():  # nothing is known, as on a Mac
+        return []
+    has_bf16 = torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    if torch.cpu._is_avx512_supported():  # there, oneDNN says so even where it emulates
+        has_bf16 = torch.cpu._is_avx512_bf16_supported()
+    has = {"bfloat16": has_bf16, "float16": torch.ops.mkldnn._is_mkldnn_fp16_supported()}
+    return [dtype for dtype, is_native in has.items() if not is_native]
+
+
 def is_convolution(layer: torch.nn.Module) -> bool:
     return isinstance(layer, torch.nn.modules.conv._ConvNd)
 

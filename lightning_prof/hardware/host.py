@@ -146,6 +146,11 @@ def host_capacity(membership: Path = _MEMBERSHIP, groups: Path = _GROUPS) -> int
     return capacity
 
 
+def spare_bytes() -> int:
+    """How much more memory this process can take."""
+    return int(min(psutil.virtual_memory().available, host_capacity() - psutil.Process().memory_info().rss))
+
+
 def _cgroup_folders(controller: str, membership: Path, groups: Path) -> Iterator[Path]:
     """The folders of this process's cgroup and its ancestors, in either version of cgroups."""
     for line in _text(membership).splitlines():

@@ -56,6 +56,9 @@ STRATEGY_COLLECTIVES = tuple(
     Hook(f"Trainer:strategy.{name}", wrapping(as_rank_wait), "the phase `rank_wait`, with several ranks", _MISFILED)
     for name in ("barrier", "broadcast", "all_gather", "reduce_boolean_decision")
 )
+BATCH_ON_HOST = hooks_on(
+    "Trainer:strategy.batch_to_device", reports="a batch before it goes to a device", lost="padding is not measured"
+)
 STEP_METHODS = hooks_on(
     *(f"Trainer:strategy.{stage}_step" for stage in ("training", "validation", "test", "predict")),
     reports="the first batch, for an extra pass",
@@ -70,6 +73,9 @@ FIT_PHASES = (
     _phase_hook("Trainer:fit_loop.epoch_loop.on_run_start", "gradient/data/start"),
     _phase_hook("Trainer:fit_loop.epoch_loop.val_loop.reset", "validation/data/start"),
     _phase_hook("Trainer:fit_loop.epoch_loop.val_loop.run", "validation"),
+)
+FIRST_BACKWARD = hooks_on(
+    "Trainer:strategy.backward", reports="the types in the first step's graph", lost="`precision` may be missed"
 )
 RELOADING = (_phase_hook("Trainer:fit_loop.setup_data", "gradient/data/reload"),)
 MANUAL_OPTIMIZATION = (

@@ -82,7 +82,7 @@ FOREIGN_NAMES: dict[str, list[str]] = {
         "torch._dynamo.callback:callback_handler",
         "torch._dynamo.convert_frame:FRAME_COUNTER",
         *_in("torch._dynamo.eval_frame:", "cached_backends", "skip_code"),
-        "torch._dynamo.utils:_compilation_metrics",
+        *_in("torch._dynamo.utils:", "_compilation_metrics", "graph_break_reasons", "guard_failures"),
     ],
     "the meaning of a sampled stack": [
         *_in("sys:", "_current_frames", "_getframe"),
@@ -90,6 +90,9 @@ FOREIGN_NAMES: dict[str, list[str]] = {
         *_in("multiprocessing.process:", "_children", "BaseProcess._target"),
         *_in("torch.nn:", "Module._call_impl", "Module._wrapped_call_impl", "Conv2d._conv_forward"),
         "torch.autograd.graph:_engine_run_backward",
+        *_files(
+            "torch", "utils.checkpoint", "_dynamo.eval_frame", "_inductor.output_code", "_inductor.cudagraph_trees"
+        ),
         f"{_LOADER_ITERATOR}_next_data",
         *_in("torch.utils.data.dataloader:_MultiProcessingDataLoaderIter.", "_try_get_data", "_shutdown_workers"),
         "multiprocessing.managers:BaseProxy._callmethod",
@@ -119,6 +122,19 @@ FOREIGN_NAMES: dict[str, list[str]] = {
         "torch._C._profiler:RecordScope",
         "torch.autograd.profiler:KinetoStepTracker._step_dict",
     ],
+    "the record of a step's operators": [
+        *_in("torch._C._autograd:", "_enable_profiler_legacy", "_disable_profiler_legacy", "_profiler_type"),
+        *_in("torch._C._autograd:", "_enable_record_function", "_get_sequence_nr"),
+        *_in("torch._C._profiler:", "ActiveProfilerType", "ProfilerConfig", "ProfilerState", "_ExperimentalConfig"),
+        "torch._C._profiler:_RecordFunctionFast",
+        "torch._C:_FunctionBase._sequence_nr",
+        *_in("torch:ops.aten.", "_softmax", "_addmm_activation", "_reshape_alias"),
+        *_in("torch:ops.aten._scaled_dot_product_", "flash_attention_for_cpu", "cudnn_attention"),
+    ],
+    "the processor's types": [
+        *_in("torch:ops.mkldnn.", "_is_mkldnn_bf16_supported", "_is_mkldnn_fp16_supported"),
+        *_in("torch.cpu:", "_is_avx512_supported", "_is_avx512_bf16_supported"),
+    ],
     "counting operators": [
         *_in("torch:ops.aten.", "_cudnn_rnn", "_cudnn_rnn_backward", "_grouped_mm", "_scaled_mm"),
         *_in("torch:ops.aten.", "_local_scalar_dense", "_unsafe_view"),
@@ -126,6 +142,7 @@ FOREIGN_NAMES: dict[str, list[str]] = {
     ],
     "several ranks": [
         "torch.distributed.distributed_c10d:_get_default_store",
+        *_in("torch.nn.parallel:DistributedDataParallel.", "_get_ddp_logging_data", "require_forward_param_sync"),
         *_in("torch._C._distributed_c10d:", "_dump_fr_trace_json", "_dump_nccl_trace_json"),
     ],
     "configs": [

@@ -8,7 +8,14 @@ from lightning_prof.hooks.environments import ENVIRONMENT_HOOKS
 from lightning_prof.hooks.huggingface import GENERATION, SAVING_HOOKS, TRL_STAGE_BEGINS, TRL_STAGE_ENDS
 from lightning_prof.hooks.installer import Hook
 from lightning_prof.hooks.python import NEW_FIGURE, PROCESS_WAITS, THREAD_WAITS, WORKER_HOOKS
-from lightning_prof.hooks.torch import INFERENCE_HOOKS, LAYER_CALL, LOOP_HOOKS, OTHER_PROFILER_STARTS
+from lightning_prof.hooks.torch import (
+    CHECKPOINTED_CALL,
+    INFERENCE_HOOKS,
+    LAYER_CALL,
+    LOOP_HOOKS,
+    OTHER_PROFILER_STARTS,
+    RANGE_BEGINS,
+)
 
 
 def _all_in(module: ModuleType) -> tuple[Hook, ...]:
@@ -20,12 +27,13 @@ PLAIN_LOOP_HOOKS = (*LOOP_HOOKS, *SAVING_HOOKS, *INFERENCE_HOOKS)
 # Each of these is attached to a library, for the whole process, by the adapter or the collector that needs it.
 PROCESS_HOOKS = {
     "in a loop with no Trainer": (*LOOP_HOOKS, *SAVING_HOOKS),
-    "in every loop": (*INFERENCE_HOOKS, *GENERATION, *TRL_STAGE_BEGINS, *TRL_STAGE_ENDS),
+    "in every loop": (*INFERENCE_HOOKS, *CHECKPOINTED_CALL, *GENERATION, *TRL_STAGE_BEGINS, *TRL_STAGE_ENDS),
     "unless `detect_envs` is off": (*ENVIRONMENT_HOOKS, *THREAD_WAITS, *PROCESS_WAITS),
     "with several ranks": COLLECTIVE_HOOKS,
     "unless `sample_stacks` is off": WORKER_HOOKS,
     "by `MemoryAudit`": NEW_FIGURE,
-    "while a capture or `measure_phases` uses torch's profiler": (*OTHER_PROFILER_STARTS, *LAYER_CALL),
+    "while one of the profiler's parts uses torch's profiler": (*OTHER_PROFILER_STARTS, *LAYER_CALL),
+    "in the step whose operators are recorded": RANGE_BEGINS,
 }
 OBJECT_HOOKS = _all_in(lightning)
 COMMAND_HOOKS = _all_in(commands)

@@ -223,8 +223,19 @@ LOOP_HOOKS = (
 OTHER_PROFILER_STARTS = hooks_on(
     "torch.autograd.profiler:_prepare_profiler",
     "torch.autograd.profiler:_enable_profiler",
+    "torch.autograd.profiler_legacy:_enable_profiler_legacy",
     reports="that another torch profiler is about to start, so that ours can end first",
     lost="a second torch profiler may crash the process",
+)
+RANGE_BEGINS = hooks_on(
+    "torch.autograd.profiler:record_function.__enter__",
+    reports="a range of the program's, which is kept out of the record",
+    lost="a torch profiler that starts inside such a range may crash the process",
+)
+CHECKPOINTED_CALL = hooks_on(
+    "torch.utils.checkpoint:_get_autocast_kwargs",  # `checkpoint` itself is imported by name, and both forms call this
+    reports="a call under activation checkpointing",
+    lost="needless checkpointing is not found",
 )
 LAYER_CALL = hooks_on(
     "torch.nn:Module._call_impl", reports="each layer's call, with `layers=True`", lost="no layer is measured"

@@ -24,7 +24,7 @@ def take_back(recorder: Recorder) -> None:
 
 def borrowed() -> Recorder | None:
     """The recorder of the run whose backward pass this thread is running."""
-    if not lent or torch._C._current_graph_task_id() == -1:
+    if not lent or not is_in_backward():
         return None
     for recorder, thread in list(lent.items()):
         is_in_backward = any(is_within(node.path, "gradient/backward") for node in recorder.open_phases())
@@ -32,3 +32,8 @@ def borrowed() -> Recorder | None:
             lent[recorder] = get_ident()
             return recorder
     return None
+
+
+def is_in_backward() -> bool:
+    """Whether autograd's engine has called the code that is running."""
+    return torch._C._current_graph_task_id() != -1

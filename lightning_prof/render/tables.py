@@ -4,11 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 from lightning_prof._phases import leaf_of
-from lightning_prof._units import amount, counted, duration, size, step_name
+from lightning_prof._units import amount, counted, duration, line_name, size, step_name
 from lightning_prof.analysis.account.ranks import waiting_seconds
 from lightning_prof.analysis.ranks.digest import SLOWEST_LISTED
 from lightning_prof.analysis.rollouts import RolloutFigures
 from lightning_prof.render import capture_tables
+from lightning_prof.render.line_costs import LineCost, line_costs
 from lightning_prof.render.phase_rows import PhaseRow, phase_rows
 from lightning_prof.render.table import Column, Row, Table, Tone
 from lightning_prof.render.wording import (
@@ -21,16 +22,18 @@ from lightning_prof.render.wording import (
     step_facts,
     troubles,
 )
+from lightning_prof.report.compilation import Compile
 from lightning_prof.report.findings import Finding
-from lightning_prof.report.lines import Line
+from lightning_prof.report.lines import Place
 from lightning_prof.report.ranks import Rank
 from lightning_prof.report.rollouts import Count
 from lightning_prof.report.schema import Report
-from lightning_prof.report.shares import steady_lines, steady_total, timeline_seconds
+from lightning_prof.report.shares import steady_total, timeline_seconds
 from lightning_prof.report.times import SlowStep
 
 _PHASE_TONES: dict[str, Tone] = {"rollout": "rollout", "gradient": "gradient"}
 _DEEPEST_INDENT = 8
+_NOTABLE_BACKWARD = 0.1  # of a line's time
 _FASTEST_RANKS_SHOWN = 2
 _IN_THE_ROLLOUT_TABLE = ("env_steps", "episodes", "generated_tokens")
 _PART_NAMES = {
@@ -88,19 +91,24 @@ def finding_table(report: Report) -> Table[Finding]:
     return Table(columns, [Row(finding) for finding in report.findings])
 
 
-def line_table(report: Report, limit: int | None = None, least_share: float = 0.0) -> Table[Line]:
+def line_table(report: Report, limit: int | None = None, least_share: float = 0.0) -> Table[LineCost]:
     """The lines of steady time. Each is named by its place and its source."""
     total = steady_total(report.phases) or 1.0
-    columns: list[Column[Line]] = [
-        Column("line", "costliest lines", lambda line: line_label(line.place, line.source)),
-        Column("phase", "phase", lambda line: line.phase),
-        Column("where", "where", lambda line: line.where),
-        Column("call", "calls", lambda line: line.call, lambda call: call or ""),
-        Column("seconds", "total", lambda line: line.seconds, duration),
-        Column("share", "share", lambda line: line.seconds / total, "{:.0%}".format),
+    columns: list[Column[LineCost]] = [
+        Column("line", "costliest lines", lambda row: line_label(row.line.place, row.line.source)),
+        Column("phase", "phase", lambda row: row.line.phase),
+        Column("where", "where", lambda row: row.line.where),
+        Column("call", "calls", lambda row: row.line.call, lambda call: call or ""),
+        Column("forward_s", "forward", lambda row: row.forward_s, lambda s: duration(s) if s else ""),
+        Column("backward_s", "backward", lambda row: row.backward_s, lambda s: duration(s) if s else ""),
+        Column("seconds", "total", lambda row: row.seconds, duration),
+        Column("share", "share", lambda row: row.seconds / total, "{:.0%}".format),
     ]
-    rows = [Row(line) for line in steady_lines(report) if line.seconds >= least_share * total]
-    return Table(columns, rows[:limit])
+    costs = [cost for cost in line_costs(report) if cost.seconds >= least_share * total][:limit]
+    table = Table(columns, [Row(cost) for cost in costs])
+    if any((cost.backward_s or 0.0) > _NOTABLE_BACKWARD * cost.seconds for cost in costs):
+        return table
+    return table.without("forward_s", "backward_s")
 
 
 def rank_table(report: Report, slowest: int | None = None) -> Table[Rank]:
@@ -217,13 +225,31 @@ def _figure(value: float | None) -> str:
     return f"{value:.3g}" if value is not None and abs(value) < 1 else amount(value)
 
 
+def compile_table(report: Report, limit: int | None = None) -> Table[tuple[str, Place | None, str]]:
+    """What `torch.compile` could not do in one graph, or could not do once."""
+    columns: list[Column[tuple[str, Place | None, str]]] = [
+        Column("event", "torch.compile", lambda row: row[0]),
+        Column("place", "at", lambda row: row[1] and line_name(row[1].file, row[1].line), lambda name: name or ""),
+        Column("reason", "reason", lambda row: row[2]),
+    ]
+    compiled = report.compile or Compile()
+    events: list[tuple[str, Place | None, str]] = []
+    events += [
+        (f"{eager.place.function} runs eagerly", eager.place, eager.reason) for eager in compiled.eager_functions
+    ]
+    events += [("graph break", found.place, found.reason) for found in compiled.graph_breaks]
+    for entry in report.recompiles:
+        events.append((f"compiled again {counted(entry.count, 'time')}", entry.place, entry.reason or ""))
+    return Table(columns, [Row(event) for event in events[:limit]])
+
+
 def console_tables(report: Report) -> list[Table[Any]]:
     """The tables that follow the phases in the console."""
     lines = line_table(report, limit=3, least_share=0.05).without("phase", "where", "call")
     labels = [lines.cells(row)[0] for row in lines.rows]
     for row, label in zip(lines.rows, labels, strict=True):
-        if labels.count(label) > 1 and isinstance(row.item, Line):
-            row.remark = f"· {row.item.phase}"
+        if labels.count(label) > 1 and isinstance(row.item, LineCost):
+            row.remark = f"· {row.item.line.phase}"
     tables: list[Table[Any]] = [rollout_table(report), count_table(report, limit=6), lines]
     if len(report.ranks) > 1:
         tables.append(rank_table(report, slowest=4).without("status"))
@@ -234,7 +260,7 @@ def page_tables(report: Report) -> dict[str, list[Table[Any]]]:
     """The page's tables, by the title of the section that they end."""
     return {
         "Where the time goes": [rollout_table(report), count_table(report, limit=128)],
-        "Lines": [line_table(report, limit=12, least_share=0.005)],
+        "Lines": [line_table(report, limit=12, least_share=0.005), compile_table(report, limit=64)],
         "Ranks": [rank_table(report, slowest=64)] if len(report.ranks) > 1 else [],
         "Captures": [table_of(report) for table_of in capture_tables.IN_FULL.values()],
     }
@@ -250,6 +276,7 @@ WANDB_TABLES: dict[str, Callable[[Report], Table[Any]]] = {
     "memory": memory_table,
     "rollouts": rollout_table,
     "counts": count_table,
+    "compile": compile_table,
     **capture_tables.IN_FULL,
 }
 

@@ -2,6 +2,8 @@
 
 from lightning_prof._phases import leaf_of, parent_of
 from lightning_prof._units import amount, counted, duration, flops, line_name, rank_names, size, small_amount, step_name
+from lightning_prof.analysis.account.arithmetic import arithmetic
+from lightning_prof.analysis.account.runs import account_of_run
 from lightning_prof.analysis.findings.hangs import explain_pause
 from lightning_prof.report.captures import Capture
 from lightning_prof.report.findings import Failure, Finding
@@ -12,6 +14,8 @@ from lightning_prof.report.shares import steady_total, timeline_seconds
 from lightning_prof.report.system import System
 
 _NOTABLE_INFERENCE = 0.05  # of the run
+_BREAKS_SHOWN = 2
+_MOSTLY_ARITHMETIC = 0.6  # of the steady time
 _PHASES_WITH_MEMORY = ("rollout", "validation", "test", "predict")
 _STEP_PARTS_WITH_MEMORY = ("forward", "backward", "optimizer")
 
@@ -216,7 +220,13 @@ def averaged_iterations(report: Report) -> str | None:
 def step_facts(report: Report) -> dict[str, list[str]]:
     """Short phrases about the steps, under their labels."""
     facts = {"Steps": _step_counts(report), "Step time": _step_times(report), "Speed": _speeds(report)}
-    optional = {"Progress": _progress(report), "Goodput": _goodput(report), "GPU": _gpu_use(report)}
+    optional = {
+        "Compute": _compute(report),
+        "Compile": _compilation(report),
+        "Progress": _progress(report),
+        "Goodput": _goodput(report),
+        "GPU": _gpu_use(report),
+    }
     return facts | {name: items for name, items in optional.items() if items} | rank_facts(report)
 
 
@@ -300,16 +310,48 @@ def _step_times(report: Report) -> list[str]:
 def _speeds(report: Report) -> list[str]:
     steps = report.steps
     facts = []
+    if steps.real_tokens_per_s is not None and steps.padding_share:
+        facts += [f"{amount(steps.real_tokens_per_s)} real tokens/s", f"{steps.padding_share:.0%} padding"]
     if steps.samples_per_s is not None:
         facts.append(f"{amount(steps.samples_per_s)} samples/s")
     if steps.tokens_per_s is not None:
         facts.append(f"{amount(steps.tokens_per_s)} tokens/s")
-    if steps.flops_per_s is not None:
+    if rank_count(report) > 1 and steps.samples_per_s:
+        facts.append(f"over {rank_count(report):,} ranks")
+    return facts
+
+
+def _compute(report: Report) -> list[str]:
+    """Whether the speed is normal: the share of the device's peak, and what holds it down."""
+    steps, operators = report.steps, report.operators
+    facts = []
+    if steps.flops_per_s:
         facts.append(f"{flops(steps.flops_per_s)}/s")
     if steps.mfu is not None:
         facts.append(f"MFU {steps.mfu:.1%}")
-    if rank_count(report) > 1 and steps.samples_per_s:
-        facts.append(f"over {rank_count(report):,} ranks")
+    step_s = (steps.mean_s or 0.0) * steps.timed
+    if operators is not None and step_s > 0:
+        products_s = sum(operators.product_s.values())
+        others_s = max(operators.total_s - products_s, 0.0)
+        about = "about " if operators.is_estimate else ""
+        facts.append(f"{about}{products_s / step_s:.0%} of a step is matrix products")
+        facts.append(f"{others_s / step_s:.0%} other operators")
+        facts.append(f"{max(1 - operators.total_s / step_s, 0):.0%} the rest")
+    return facts
+
+
+def _compilation(report: Report) -> list[str]:
+    compiled = report.compile
+    if compiled is None:
+        return []
+    facts = [f"{counted(compiled.graphs, 'graph')} in {duration(compiled.seconds)}"]
+    for found in compiled.graph_breaks[:_BREAKS_SHOWN]:
+        where = "" if found.place is None else f" at {line_name(found.place.file, found.place.line)}"
+        facts.append(f"a graph break{where}")
+    if len(compiled.graph_breaks) > _BREAKS_SHOWN:
+        facts.append(f"{len(compiled.graph_breaks) - _BREAKS_SHOWN:,} more")
+    if compiled.eager_functions:
+        facts.append(f"{counted(len(compiled.eager_functions), 'function')} left eager")
     return facts
 
 
@@ -389,12 +431,21 @@ def gaps(report: Report) -> list[str]:
     shown = [speed, "steps.flops_per_step", "memory.max_batch_size", "ranks"]
     if report.system.device != "cpu":
         shown += ["device_s", "gpu.idle_s"]
+    if _is_mostly_arithmetic(report):
+        shown.append("operators")
     notes = [f"{key}: {report.unmeasured[key]}" for key in shown if key in report.unmeasured]
     if report.steps.uncounted_operators:
         notes.append(f"FLOPs leave out {', '.join(report.steps.uncounted_operators[:5])}")
     if report.memory:
         notes += report.memory.notes
     return notes
+
+
+def _is_mostly_arithmetic(report: Report) -> bool:
+    """There the record of a step's operators would say most, so its absence is worth a note."""
+    if report.steps.timed <= 0 or report.stage != "fit" or not report.unmeasured.get("operators", "").endswith("=True"):
+        return False
+    return arithmetic(account_of_run(report)).seconds >= _MOSTLY_ARITHMETIC * steady_total(report.phases)
 
 
 def window_name(capture: Capture) -> str:

@@ -31,6 +31,39 @@ class Clues:
     largest_entry: str = ""  # among those that hold neither weights nor an optimizer's state
     largest_entry_bytes: int = 0
 
+    # Padding. Each share is of the batches' positions
+    padding_past_the_longest: float = 0.0
+    padding_when_grouped: float = 0.0  # what would be left, of the positions then
+    fixed_width: int = 0  # where every batch has the same
+    mean_length: float = 0.0
+    collator: str = ""  # unless it only stacks
+    dataset_pads: bool = False
+    padding_setting: str = ""
+    padding_file: str = ""  # of the user's collator, or of a dataset that pads
+    padding_line: int = 0
+    padding_function: str = ""
+    spread_of_tokens: float = 0.0  # the standard deviation of a batch's tokens, over their mean
+
+    # Activation checkpointing
+    segments: int = 0  # in a step
+    segment_file: str = ""
+    segment_line: int = 0
+    segment_function: str = ""
+    checkpointed_s: float = 0.0  # the host's time in their first forward pass
+    recomputed_s: float = 0.0  # and in their second
+    recomputed_bytes: int = 0  # an upper bound on their activations, from the record of the operators
+
+    # The host's time in code that was given to torch.compile
+    in_graphs_s: float = 0.0
+    uncompiled_s: float = 0.0
+
+    needless_all_reduces: float = 0.0  # the share of the steps in which DDP shares gradients that no update follows
+    all_reduce_s: float = 0.0  # what one adds to its backward pass
+
+    precision: str = ""  # that the model computes in, which is not always the Trainer's setting
+    emulated_types: str = ""  # the 16-bit types that the processor has no instructions for
+    fp32_mode: str = ""  # on a GPU: `fp32`, `tf32`, or `tf32 in convolutions`
+
     # The environment that collects
     env_class: str = ""
     env_library: str = ""
@@ -42,6 +75,8 @@ class Clues:
         clues = cls()
         for field in fields(cls):
             value = report.internal.get(_PREFIX + field.name)
+            if type(value) is int and type(field.default) is float:  # a whole number is read back as an int
+                value = float(value)
             if type(value) is type(field.default):
                 setattr(clues, field.name, value)
         return clues
@@ -57,3 +92,11 @@ class Clues:
     @property
     def repeated_place(self) -> Place:
         return Place(self.repeated_file, self.repeated_line, self.repeated_function)
+
+    @property
+    def padding_place(self) -> Place | None:
+        return Place(self.padding_file, self.padding_line, self.padding_function) if self.padding_file else None
+
+    @property
+    def segment_place(self) -> Place | None:
+        return Place(self.segment_file, self.segment_line, self.segment_function) if self.segment_file else None

@@ -7,6 +7,7 @@ from lightning_prof.report.lines import Place
 KINDS = (
     *("hot_line", "input_bound", "rollout_bound", "optimizer_bound", "slow_hook"),
     *("logging_bound", "checkpoint_bound", "validation_bound"),
+    *("padding", "graph_break", "precision", "recompute", "slow_operator", "small_batch"),
     *("gpu_idle", "host_sync", "transfer_bound"),
     *("stall", "slowdown", "slow_startup", "debug_setting", "cpu_contention", "gc_pause", "recompile"),
     *("straggler", "imbalance", "collective_bound"),

@@ -6,16 +6,18 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from lightning_prof.report.captures import Artifact, Capture
+from lightning_prof.report.compilation import Compile, Recompile
 from lightning_prof.report.findings import Failure, Finding
 from lightning_prof.report.gpu import GpuUse
 from lightning_prof.report.lines import Line, Samples
 from lightning_prof.report.memory import Memory
+from lightning_prof.report.operators import Operators
 from lightning_prof.report.progress import Progress
 from lightning_prof.report.ranks import AllRanks, Hang, Rank
 from lightning_prof.report.requests import Answer, Process
 from lightning_prof.report.rollouts import Count, Generation, Rollouts
 from lightning_prof.report.system import Settings, System
-from lightning_prof.report.times import Block, CpuUse, Iterations, Phase, Recompile, Stalls, Steps, StepWork
+from lightning_prof.report.times import Block, CpuUse, Iterations, Phase, Stalls, Steps, StepWork
 
 SCHEMA = 1
 MAX_ARTIFACTS = 1000
@@ -111,6 +113,10 @@ class Report:
     """Figures on a language model's completions. It is null if transformers' `generate` made none."""
     ignored_findings: int = 0
     """How many findings `settings.ignore` has left out."""
+    operators: Operators | None = None
+    """One step's operators by line, forward and backward together. Where it is null, `unmeasured` says why."""
+    compile: Compile | None = None
+    """The time, graphs and graph breaks of `torch.compile`. It is null if nothing was compiled."""
     internal: dict[str, bool | int | float | str | None] = field(default_factory=dict)
     """Facts that only a rule or another process needs. The reference leaves them out, so they can change freely."""
 

@@ -52,9 +52,9 @@ class Steps:
     samples_per_s: float | None = None
     """Samples for each second of step time. A merged report counts all ranks."""
     tokens_per_s: float | None = None
-    """The same for tokens. It is null unless the batches have `input_ids` or `tokens_fn` is given."""
+    """The same for tokens, padding included. It is null unless the batches have `input_ids` or `tokens_fn` is given."""
     flops_per_step: float | None = None
-    """One step's FLOPs, from `count_flops=True` or from the module's `flops_per_batch`."""
+    """One step's FLOPs, from the module's `flops_per_batch`, from `count_flops=True` or from the operators' record."""
     flops_per_s: float | None = None
     """FLOPs for each second of step time. A merged report counts all ranks."""
     mfu: float | None = None
@@ -63,6 +63,10 @@ class Steps:
     """The heavy operators that `flops_per_step` leaves out, because they have no formula."""
     slowest: list[SlowStep] = field(default_factory=list)
     """The ten slowest steps, slowest first."""
+    padding_share: float | None = None
+    """The share of the batches' positions that is padding, from 0 to 1. It is null unless they have a mask."""
+    real_tokens_per_s: float | None = None
+    """Tokens without the padding, for each second of step time. A merged report counts all ranks."""
 
     @property
     def timed(self) -> int:
@@ -170,17 +174,3 @@ class StepWork:
     """The step's number."""
     work_s: float
     """The step's time outside the phases in which a rank waits for others."""
-
-
-@dataclass
-class Recompile:
-    """A function that `torch.compile` compiled again after warm-up."""
-
-    function: str
-    """The function's name."""
-    count: int = 1
-    """How many times it was compiled again."""
-    seconds: float = 0.0
-    """The total time of those compilations."""
-    reason: str | None = None
-    """Dynamo's reason for compiling again. It is null on torch 2.6."""

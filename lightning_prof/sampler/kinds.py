@@ -12,7 +12,15 @@ from lightning_prof.sampler.bytecode import Function
 Kind = Literal["layer", "tensor", "python", "garbage", "import", "compile", "anomaly", "collective", "worker"]
 # What a call may do to a GPU: wait for it, copy to it, or either or neither, since it has no name to tell by.
 Contact = Literal["sync", "copy", "unknown"]
+# Under activation checkpointing, or in code that was given to `torch.compile`: in one of its graphs, or outside them.
+Region = Literal["checkpointed", "graph", "uncompiled"]
 
+_RUNS_A_SEGMENT = ("checkpoint", "recompute_fn", "backward")
+# Dynamo's wrapper, by its qualified name or, before Python 3.11, by its own.
+ENTERS_COMPILED_CODE = ("_TorchDynamoContext.__call__.<locals>", "compile_wrapper")
+_RUNS_A_GRAPH = re.compile(
+    r"^<eval_with_key>|torch/fx/graph_module|torch/_inductor/(output_code|codecache|cudagraph_trees)"
+)
 _SYNCS = ("item", "cpu", "tolist", "synchronize", "float", "int", "bool", "__format__", "__repr__", "__contains__")
 _COPIES = ("to", "cuda", "copy_", "type_as", "tensor", "as_tensor")
 _KIND_OF_FILE: dict[Kind, str] = {
@@ -49,6 +57,23 @@ def runs_in_a_gradient_hook(callers: Sequence[Function]) -> bool:
         if function.name == "_engine_run_backward":
             return position > 0 and not any(_BACKWARDS_OWN.search(inner.file) for inner in callers[:position])
     return False
+
+
+def region_of(functions: Sequence[Function]) -> Region | None:
+    """The innermost region around a stack, whose `functions` come innermost first."""
+    is_in_a_graph = False
+    for function in functions:
+        if function.name == "_engine_run_backward":
+            return None
+        if function.library != "torch":
+            continue
+        path = function.file.replace("\\", "/")
+        if path.endswith("utils/checkpoint.py") and function.name in _RUNS_A_SEGMENT:
+            return "checkpointed"
+        if path.endswith("_dynamo/eval_frame.py") and function.qualified_name.startswith(ENTERS_COMPILED_CODE):
+            return "graph" if is_in_a_graph else "uncompiled"
+        is_in_a_graph |= _RUNS_A_GRAPH.search(path) is not None
+    return None
 
 
 def contact_of_call(below: Sequence[Function], native_call: str | None) -> Contact | None:

@@ -12,9 +12,11 @@ from lightning_prof.sampler.bytecode import Function
 from lightning_prof.sampler.kinds import (
     Contact,
     Kind,
+    Region,
     contact_of_call,
     kind_of_call,
     kind_of_file,
+    region_of,
     runs_in_a_gradient_hook,
 )
 from lightning_prof.sampler.stacks import Stack
@@ -38,6 +40,7 @@ class Site(NamedTuple):
     frames: tuple[Place, ...] = ()  # for the flame graph, outermost first
     contact: Contact | None = None
     fetching: Place | None = None  # the user's outermost line inside a fetch, such as that of `__getitem__`
+    region: Region | None = None
 
 
 class _Frame(NamedTuple):
@@ -113,8 +116,9 @@ class SiteReader:
         if call is not None and (not below or kind == "garbage"):
             shown.append(Place("", 0, call))
         contact = contact_of_call(below, native_call)
+        region = None if file_kind else region_of([frame.function for frame in frames])
         if index is None:
-            return Site(kind, call=call, frames=tuple(shown), contact=contact)
+            return Site(kind, call=call, frames=tuple(shown), contact=contact, region=region)
         blamed = frames[index]
         users = [frame for frame in frames[index:] if frame.function.library == blamed.function.library]
         in_forward = any(frame.function.name == "forward" for frame in users)
@@ -123,7 +127,7 @@ class SiteReader:
         if index < len(in_fetch):  # the loop over the batches is no loop of this line's
             users = [frame for frame in users if frame in in_fetch]
         fetching = own[-1] if own else None
-        return Site(kind, blamed.place, call, _loops_around(users), in_forward, tuple(shown), contact, fetching)
+        return Site(kind, blamed.place, call, _loops_around(users), in_forward, tuple(shown), contact, fetching, region)
 
 
 def _inside_a_fetch(frames: Sequence[_Frame]) -> Sequence[_Frame]:

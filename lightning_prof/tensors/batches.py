@@ -16,6 +16,7 @@ from lightning_prof._inert import attribute_of, attributes_of, items_of
 _MAX_DEPTH = 6
 _MAX_PARTS = 32
 _TOKEN_KEYS = ("input_ids", "decoder_input_ids")
+_LARGEST_MASK = 2**22
 
 
 def _entries(batch: Any) -> dict[Any, Any] | None:
@@ -192,3 +193,58 @@ def count_tokens(batch: Any, depth: int = 0) -> int:
     if count or depth >= 2:
         return count
     return sum(count_tokens(part, depth + 1) for part in _parts(batch))
+
+
+class Lengths(NamedTuple):
+    """What one mask says: how wide the batch is, and how much of each row is real."""
+
+    width: int
+    lengths: list[int]
+
+
+def lengths_in(batch: Any, depth: int = 0) -> list[Lengths]:
+    """Those of each padding mask of a batch that is on the host."""
+    if issubclass(type(batch), Tensor):
+        return []
+    entries = _entries(batch)
+    named = {} if entries is None else {key: value for key, value in dict.items(entries) if type(key) is str}
+    masks = [mask for key, mask in named.items() if key.endswith("attention_mask") and _may_be_a_mask(mask)]
+    if masks:
+        # A packed batch numbers its documents here.
+        return [Lengths(mask.shape[1], mask.count_nonzero(1).tolist()) for mask in masks]
+    parts = list(_parts(batch))
+    tensors = [part for part in parts if type(part) is Tensor and part.is_cpu and part.layout is torch.strided]
+    for mask in filter(_may_be_a_mask, tensors):
+        real = _real_positions(mask, tensors)
+        if real is not None:
+            return [Lengths(mask.shape[1], real.sum(1).tolist())]
+    if depth >= 2:
+        return []
+    return [lengths for part in parts for lengths in lengths_in(part, depth + 1)]
+
+
+def _may_be_a_mask(value: Any) -> bool:
+    if type(value) is not Tensor or not value.is_cpu or value.is_nested or value.layout is not torch.strided:
+        return False
+    return value.dim() == 2 and 0 < value.numel() <= _LARGEST_MASK and value.shape[1] > 1
+
+
+def _real_positions(mask: Tensor, tensors: Sequence[Tensor]) -> Tensor | None:
+    """A tensor with no telling name is a mask if it marks the ends of rows where another is all one value."""
+    others = [other for other in tensors if other is not mask and not other.is_nested]
+    sequences = [other for other in others if other.shape[:2] == mask.shape and other.numel() <= 16 * _LARGEST_MASK]
+    if not sequences or mask.is_complex():
+        return None
+    ones = mask == 1
+    if not bool((ones | (mask == 0)).all()) or bool((ones[:, 1:] != ones[:, :-1]).sum(1).max() > 1):
+        return None
+    for real in (ones, ~ones):
+        if not bool(real.any(1).all()):
+            continue
+        for sequence in sequences:
+            padding, content = sequence[~real], sequence[real]
+            # A second mask, or the segments' numbers, are all one value there too, but say little elsewhere.
+            is_content = len(content.flatten()[:64].unique()) > 2
+            if is_content and bool((padding == padding[:1]).all()):
+                return real
+    return None

@@ -60,6 +60,7 @@ _FORMULAS: dict[str, Callable[..., int]] = {
     "_cudnn_rnn_backward": lambda inputs, weights, *_: 2 * _recurrent(inputs, weights),
     "convolution_backward": _convolution_backward,
     "_grouped_mm": _grouped_product,
+    "_addmm_activation": lambda _, left, right: 2 * left.numel() * right.shape[-1],
     "addmm_": lambda _, left, right: 2 * left.numel() * right.shape[-1],
     "baddbmm_": lambda _, left, right: 2 * left.numel() * right.shape[-1],
     "addbmm": lambda _, left, right: 2 * left.numel() * right.shape[-1],
@@ -75,9 +76,10 @@ def _name(operator: Any) -> str:
 
 
 @cache
-def _is_heavy(operator: Any) -> bool:
-    """Whether the operator may do many FLOPs. Nothing is known of an extension's operators, so each of them may."""
-    return operator.namespace not in _BOOKKEEPING or bool(_HEAVY.search(_name(operator)))
+def may_be_heavy(full_name: str) -> bool:
+    """Whether an operator may do many FLOPs. Nothing is known of an extension's operators, so each of them may."""
+    namespace, _, name = full_name.rpartition("::")
+    return namespace not in _BOOKKEEPING or bool(_HEAVY.search(name))
 
 
 class FlopTally:
@@ -96,7 +98,7 @@ class FlopTally:
             flops = _FORMULAS[name](*args)
         elif packet in flop_registry:
             flops = int(flop_registry[packet](*args, **kwargs, out_val=result))
-        elif _is_heavy(operator):
+        elif may_be_heavy(str(operator.name()).partition(".")[0]):
             self.uncounted.add(name)
         self.total += flops
         return flops

@@ -10,12 +10,13 @@ from lightning_prof import Report
 from lightning_prof._phases import is_within
 from lightning_prof.analysis.account.runs import account_of_run
 from lightning_prof.analysis.findings import find, findings_of
+from lightning_prof.report.compilation import Recompile
 from lightning_prof.report.findings import Change
 from lightning_prof.report.gpu import GpuUse, Idleness
 from lightning_prof.report.lines import Line, Place, Samples
 from lightning_prof.report.ranks import Rank
 from lightning_prof.report.shares import steady_total
-from lightning_prof.report.times import Block, CpuUse, Phase, Recompile, SlowStep, Stalls, Steps
+from lightning_prof.report.times import Block, CpuUse, Phase, SlowStep, Stalls, Steps
 
 STEPS = 60
 PATHS = (

@@ -140,7 +140,7 @@ def test_a_step_that_cannot_be_repeated_gives_one_warning():
     module = Locking()
     module.lock = threading.Lock()
     with one_warning("count_flops failed"):
-        report = profile(module, suite=StepTimer(count_flops=True))
+        report = profile(module, suite=StepTimer(count_flops=True, record_operators=False))
     assert (report.steps.count, report.steps.flops_per_step) == (10, None)
 
 

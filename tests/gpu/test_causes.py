@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from lightning_prof import phase, profile
+from lightning_prof.analysis.findings import find
 from lightning_prof.report.findings import Change
 
 SECONDS = 3.0
@@ -168,8 +169,15 @@ def test_a_gradient_hook_that_starves_the_gpu(gpu):
 
 
 def test_launches_are_the_limit(gpu):
-    finding = the_finding(train(gpu, kernel_ms=0, layers=200, step_ms=30), "gpu_idle")
+    finding = the_finding(train(gpu, kernel_ms=0, layers=200, step_ms=30), "small_batch")
     assert (finding.place, "torch.compile" in finding.advice) == (None, True)
+
+
+def test_launches_are_the_limit_with_no_room_for_a_larger_batch(gpu):
+    report = train(gpu, kernel_ms=0, layers=200, step_ms=30)
+    report.memory.headroom_bytes = report.memory.capacity_bytes // 4
+    [finding] = find(report)
+    assert (finding.kind, "torch.compile" in finding.advice) == ("gpu_idle", True)
 
 
 def test_a_sync_that_leaves_the_gpu_idle(gpu):

@@ -144,25 +144,28 @@ class Account:
         sources: Sequence[Costs],
         share: Callable[[Cost], float] = lambda cost: 1.0,
         **changes: Any,
-    ) -> None:
-        """Split `seconds` off existing rows, into new rows with the `changes`.
+    ) -> Costs:
+        """Split `seconds` off existing rows, into new rows with the `changes`, and return those.
 
         The first of the `sources` is used up before the next is touched, and the rows of one give in proportion. No row
         gives more than its `share`. If they all hold less than `seconds`, less is moved.
         """
+        new = Costs()
         for source in sources:
             offers = [(cost, cost.seconds * min(max(share(cost), 0.0), 1.0)) for cost in source]
             offered_s = sum(offer_s for _, offer_s in offers)
             if seconds <= 0:
-                return
+                break
             if offered_s <= 0:
                 continue
             taken = min(seconds / offered_s, 1.0)
             for cost, offer_s in offers:
                 if offer_s > 0:
                     cost.seconds -= taken * offer_s
-                    self.costs.append(replace(cost, seconds=taken * offer_s, **changes))
+                    new.append(replace(cost, seconds=taken * offer_s, **changes))
             seconds -= offered_s
+        self.costs += new
+        return new
 
     def claim(self, costs: Costs, finding: Finding, gain_s: float | None = None) -> Finding:
         """Give rows to a finding. Its `seconds_lost` is their sum, or the part of that which its remedy could gain."""

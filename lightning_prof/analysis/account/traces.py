@@ -1,14 +1,16 @@
-"""Makes the account of a trace, whose rows are the time in which no kernel did the model's work."""
+"""Makes the account of a trace, whose rows are the GPU's idle time and, if it has shapes, its operators' kernels."""
 
 from lightning_prof._phases import leaf_of
 from lightning_prof.analysis.account.costs import Account, Cost, Costs
 from lightning_prof.analysis.traces import names
 from lightning_prof.report.captures import Gap, Gpu, Sync
+from lightning_prof.report.clues import Clues
 from lightning_prof.report.lines import Line, Place
+from lightning_prof.report.operators import Operators
 from lightning_prof.report.schema import Report
 
 
-def account_of_trace(gpu: Gpu) -> Account:
+def account_of_trace(gpu: Gpu, operators: Operators | None = None, gpu_name: str | None = None) -> Account:
     costs = Costs()
     for gap in gpu.gaps:
         costs += _rows_of_gap(gap, gpu.graph_launches)
@@ -16,7 +18,13 @@ def account_of_trace(gpu: Gpu) -> Account:
         costs.append(_row_of_sync(sync))
     costs.append(_row_of_copies(gpu))
     costs.append(Cost("other", gpu.exposed_communication_s, cause="collective"))
-    report = Report()
+    report = Report(operators=operators)
+    report.system.device, report.system.gpu_name = "cuda", gpu_name
+    if operators is not None:
+        backward_s = sum(line.backward_s for line in operators.lines)
+        costs.append(Cost("gradient/forward", operators.total_s - backward_s, cause="device"))
+        costs.append(Cost("gradient/backward", backward_s, cause="device"))
+        report.internal = Clues(fp32_mode="fp32").as_section()["internal"]  # products in TF32 have a type of their own
     report.settings.pin_memory = not _is_mostly_pageable(gpu)
     return Account(report, costs, gpu.span_s, "the trace", is_trace=True, has_idle_time=True)
 

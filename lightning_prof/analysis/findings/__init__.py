@@ -9,22 +9,28 @@ from lightning_prof.analysis.account.runs import account_of_run
 from lightning_prof.analysis.account.traces import account_of_trace
 from lightning_prof.analysis.findings import (
     checkpoints,
+    compilation,
     gpu,
     hangs,
     lines,
     loaders,
     memory,
+    operators,
+    padding,
     pauses,
     phases,
+    precision,
     process,
     ranks,
     rollouts,
+    spare_memory,
     validation,
 )
 from lightning_prof.analysis.findings.advice import add_gain
 from lightning_prof.analysis.findings.places import is_accepted, lead_with_the_users_line
 from lightning_prof.report.captures import Gpu
 from lightning_prof.report.findings import Finding
+from lightning_prof.report.operators import Operators
 from lightning_prof.report.schema import Report
 
 # A row goes to the first rule that claims it, so the more particular rules come first.
@@ -37,8 +43,9 @@ RULES: tuple[Callable[[Account], Iterable[Finding]], ...] = (
     # By cause or pattern, in whichever phase
     lines.slowdown,
     process.debug_setting,
+    spare_memory.needless_all_reduces,
     process.cpu_contention,
-    pauses.recompile,
+    compilation.recompile,
     pauses.gc_pause,
     pauses.stall,
     ranks.straggler,
@@ -56,6 +63,13 @@ RULES: tuple[Callable[[Account], Iterable[Finding]], ...] = (
     # The rest of the step
     lines.hot_line,
     phases.optimizer_bound,
+    # Inside the model's arithmetic. The first two shorten all of it, and the others then have less to gain
+    padding.padding,
+    spare_memory.recompute,
+    precision.precision,
+    operators.slow_operator,
+    compilation.graph_break,
+    spare_memory.small_batch,
     gpu.gpu_idle,
 )
 
@@ -77,9 +91,9 @@ def add_findings(report: Report) -> None:
     report.ignored_findings = len(findings) - len(report.findings)
 
 
-def find_in_trace(gpu_summary: Gpu) -> list[Finding]:
-    """A trace's findings."""
-    return findings_of(account_of_trace(gpu_summary))
+def find_in_trace(gpu_summary: Gpu, recorded: Operators | None = None, gpu_name: str | None = None) -> list[Finding]:
+    """A trace's findings. Those inside the step need its operators, and so its shapes."""
+    return findings_of(account_of_trace(gpu_summary, recorded, gpu_name))
 
 
 def findings_of(account: Account) -> list[Finding]:

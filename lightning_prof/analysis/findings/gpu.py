@@ -93,10 +93,8 @@ def gpu_idle(account: Account) -> Iterator[Finding]:
     costs = in_the_step(account)
     # Only a trace says what the host was in when it was at none of the user's lines.
     host_work = costs.caused_by("work").where(lambda cost: cost.call is not None)
-    # A launch that had to queue for a CPU is still a launch, unless that was a finding of its own.
-    delayed = costs.caused_by("no_cpu", "blocked", "debugging").where(lambda cost: cost.kind == "arithmetic")
     for explain, group in (
-        (_launches, Costs(costs.caused_by("launch") + delayed)),
+        (_launches, launch_costs(account)),
         (_fetches, host_work.where(lambda cost: leaf_of(cost.phase) == "data")),
         (_other_host_work, host_work.where(lambda cost: leaf_of(cost.phase) != "data")),
         (_slow_runtime_calls, costs.caused_by("runtime")),
@@ -104,6 +102,16 @@ def gpu_idle(account: Account) -> Iterator[Finding]:
     ):
         if account.matters(group.seconds, account.steps):
             yield explain(account, group)
+
+
+def launch_costs(account: Account) -> Costs:
+    """The rows in which the GPU waits for the step's next launch."""
+    if not account.has_idle_time:
+        return Costs()
+    costs = in_the_step(account)
+    # A launch that had to queue for a CPU is still a launch, unless that was a finding of its own.
+    delayed = costs.caused_by("no_cpu", "blocked", "debugging").where(lambda cost: cost.kind == "arithmetic")
+    return Costs(costs.caused_by("launch") + delayed)
 
 
 def _launches(account: Account, costs: Costs) -> Finding:

@@ -80,6 +80,8 @@ def loader_advice(account: Account, loader: Loader, costs: Costs) -> Iterator[Ad
         yield _about_workers(report, loader, seconds)
     # Workers would gain too little, but the work may be done more cheaply.
     hotspot = hotspot_of(costs)
+    if hotspot is None or not _only_indexes(hotspot):
+        yield from _same_in_each_epoch(report, loader, seconds)
     if account.takes(seconds, thresholds.LARGE_SHARE):
         yield Advice(_CHEAPER, gain_s=seconds)
     elif hotspot is not None and library_of(hotspot.place.file) is None and not _only_indexes(hotspot):
@@ -134,6 +136,19 @@ def _row_by_row(report: Report, loader: Loader, costs: Costs) -> Iterator[Advice
             why=f"A sample takes only {duration(sample_s)}, so the cost is in fetching them one by one.",
             place=place_of(hotspot),
         )
+
+
+def _same_in_each_epoch(report: Report, loader: Loader, seconds: float) -> Iterator[Advice]:
+    passes = calls_of(report, f"{loader.path}/start")
+    if passes < 2 or loader.workers or loader.dataset.changing or loader.dataset.is_unsplit_stream:
+        return
+    gain_s = seconds * (1 - 1 / passes)
+    yield Advice(
+        "Each epoch makes the same samples anew, and workers would gain little here. If they fit in memory, cache "
+        "them, or the whole batches, before any random augmentation.",
+        gain_s=gain_s,
+        likely_s=thresholds.GAIN_OF_A_CACHE * gain_s,
+    )
 
 
 def _only_indexes(hotspot: Hotspot) -> bool:
@@ -205,8 +220,9 @@ def _about_workers(report: Report, loader: Loader, seconds: float) -> Advice:
     advice.likely_s = advice.gain_s
     if not workers:
         advice.likely_s = min(advice.gain_s, seconds - _handover_seconds(report, loader))
-    if not waits and free_cpus == 1:  # the workers then take turns with the training itself
-        advice.likely_s /= 2
+    if not waits and free_cpus == 1:
+        is_worth_it = seconds >= thresholds.LEAST_WAIT_FOR_ONE_FREE_CPU * steady_total(report.phases)
+        advice.likely_s = advice.likely_s / 2 if is_worth_it else 0.0
     return advice
 
 

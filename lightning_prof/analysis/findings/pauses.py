@@ -1,12 +1,10 @@
-"""Steps that stop for a moment: stalls, garbage collection and recompilation."""
+"""Steps that stop for a moment: stalls and garbage collection."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Iterator
 from itertools import pairwise
 
-from lightning_prof._origins import library_of
 from lightning_prof._units import counted, duration, line_name, step_name
 from lightning_prof.analysis import thresholds
 from lightning_prof.analysis.account.costs import Account
@@ -18,7 +16,6 @@ from lightning_prof.analysis.findings.loaders import Loader, keeping_workers
 from lightning_prof.analysis.findings.remedies import line_advice, specific_advice
 from lightning_prof.analysis.findings.wording import name_of, sentences, what_it_does
 from lightning_prof.report.findings import Finding
-from lightning_prof.report.lines import Place
 from lightning_prof.report.schema import Report
 
 _STEPS_NAMED = 5
@@ -120,37 +117,3 @@ def gc_pause(account: Account) -> Iterator[Finding]:
     if hotspot is not None:
         finding.phase, finding.place = hotspot.line.phase, hotspot.place
     yield account.claim(costs, finding)
-
-
-def recompile(account: Account) -> Iterator[Finding]:
-    report, costs = account.report, account.unclaimed().caused_by("compile")
-    if not account.matters(costs.seconds):
-        return
-    worst = max(report.recompiles, key=lambda entry: entry.seconds)
-    times = counted(sum(entry.count for entry in report.recompiles), "time")
-    evidence = (
-        f"torch.compile recompiled {times} after warm-up, for {account.in_words(costs.seconds)}; most of it in "
-        f"{worst.function}"
-    )
-    reason = (worst.reason or "").partition("  #")[0].strip()  # Dynamo adds the line that it has read
-    evidence += f", because: {reason}." if reason else "."
-    advice = (
-        "Keep shapes and Python values fixed (pad to a few sizes, drop_last=True, pass changing numbers as tensors), "
-        "or compile with dynamic=True. TORCH_LOGS=recompiles shows each cause."
-    )
-    if "['lr']" in reason:
-        advice = "Give the optimizer its learning rate as a tensor, as in lr=torch.tensor(1e-3)."
-    place, hotspot = _definition_of(worst.function), hotspot_of(costs)
-    if hotspot is not None and place is not None and library_of(place.file) is not None:
-        place = hotspot.place
-    yield account.claim(
-        costs, Finding("recompile", costs.largest_phase(), evidence=evidence, advice=advice, place=place)
-    )
-
-
-def _definition_of(function: str) -> Place | None:
-    """From a recompilation's `name (file:line)`."""
-    found = re.fullmatch(r"(.*?) \((.*):(\d+)\)", function)
-    if found is None:
-        return None
-    return Place(found[2], int(found[3]), found[1])

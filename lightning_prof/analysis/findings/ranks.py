@@ -7,9 +7,11 @@ from statistics import median
 from lightning_prof._phases import RANK_WAIT
 from lightning_prof._units import duration
 from lightning_prof.analysis import thresholds
+from lightning_prof.analysis.account.arithmetic import arithmetic
 from lightning_prof.analysis.account.costs import Account
 from lightning_prof.analysis.account.hotspots import hotspot_of, hotspots
 from lightning_prof.analysis.findings.wording import name_of, sentences, what_it_does
+from lightning_prof.report.clues import Clues
 from lightning_prof.report.findings import Finding
 from lightning_prof.report.lines import Place
 from lightning_prof.report.schema import Report
@@ -91,6 +93,16 @@ def imbalance(account: Account) -> Iterator[Finding]:
         "accumulate gradients, so that they meet less often."
     )
     place = _uneven_line(account, costs.seconds)
+    clues = Clues.of(account.report)
+    # The longest of a few ranks' batches is about one standard deviation above the mean.
+    from_lengths_s = clues.spread_of_tokens * arithmetic(account).seconds
+    if from_lengths_s >= thresholds.LEAST_SHARE_FROM_LENGTHS * costs.seconds:
+        evidence += (
+            f" The cause is that the ranks' batches differ in length: their tokens vary by "
+            f"{clues.spread_of_tokens:.0%} from batch to batch."
+        )
+        advice = "Give all ranks batches of like length in each step: group the samples by length, or pack them."
+        place = clues.padding_place
     yield account.claim(costs, Finding("imbalance", evidence=evidence, advice=advice, place=place))
 
 

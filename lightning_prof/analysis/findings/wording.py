@@ -66,6 +66,16 @@ def library_behind(report: Report, path: str) -> str:
     return ""
 
 
+def an_estimate(is_one: bool) -> str:
+    return "That is an estimate." if is_one else ""
+
+
+def is_run_by_transformers(report: Report) -> bool:
+    """Whether its Trainer, or one that is built on it, runs the loop. Advice then names its arguments."""
+    frames = (report.samples or Samples()).frames
+    return any(frame.file.replace("\\", "/").endswith("/transformers/trainer.py") for frame in frames)
+
+
 def calls_of(report: Report, path: str) -> int:
     return max(report.phases[path].calls, 1) if path in report.phases else 1
 

@@ -105,7 +105,7 @@ def merge_ranks(sources: Sequence[Source]) -> Report:
 def _global_steps(first: Report, digests: Sequence[Digest]) -> Steps:
     steps = replace(first.steps, flops_per_s=global_rate(digests, "flops_per_s"))
     sharing = max(min(first.system.ranks_per_batch, len(digests)), 1)
-    for name in ("samples_per_s", "tokens_per_s"):
+    for name in ("samples_per_s", "tokens_per_s", "real_tokens_per_s"):
         rate = global_rate(digests, name)
         setattr(steps, name, None if rate is None else rate / sharing)
     return steps

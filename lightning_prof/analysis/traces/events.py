@@ -1,9 +1,11 @@
 """A trace's events, packed into a few dozen bytes each."""
 
+import json
 import re
 import struct
+import sys
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from decimal import Decimal
 from enum import IntEnum
 from typing import Any
@@ -44,6 +46,8 @@ _CATEGORIES = {
 _ROW = struct.Struct("=biiqqqq")
 _COLUMNS = np.dtype("i1,i4,i4,i8,i8,i8,i8")
 _LONGEST_NAME = 160
+_MOST_ARGUMENTS = 6
+_MOST_DIMENSIONS = 8
 _MOST_DIGITS = 18  # so many always fit in 64 bits
 _LATEST = 1000 * limits.MAX_MICROSECONDS
 _THOUSAND = Decimal(1000)
@@ -63,6 +67,8 @@ class Events:
     names: list[str]
     lanes: list[tuple[str, str]]  # a process and a thread, or a device and a stream
     copied_bytes: dict[int, int]  # CUDA gives them for a copy, and ROCm for its launch
+    arguments: dict[int, str] = field(default_factory=dict)  # an operator's shapes and types, as JSON
+    gpu_name: str | None = None
 
     def name_of(self, event: int) -> str:
         return self.names[int(self.name[event])]
@@ -126,6 +132,20 @@ def _identifier(value: Any) -> int:
     return int(number)
 
 
+def _arguments(shapes: Any, types: Any) -> str:
+    """What is no tensor's shape, such as a list of them, becomes an empty one. Like operators share one text."""
+    if type(shapes) is not list or type(types) is not list:
+        return "[[], []]"
+    kept: list[list[int]] = [shape if _is_shape(shape) else [] for shape in shapes[:_MOST_ARGUMENTS]]
+    return sys.intern(json.dumps([kept, [name[:16] for name in types[:_MOST_ARGUMENTS] if type(name) is str]]))
+
+
+def _is_shape(shape: Any) -> bool:
+    if type(shape) is not list or len(shape) > _MOST_DIMENSIONS:
+        return False
+    return all(type(size) is int and 0 <= size < 2**31 for size in shape)
+
+
 def _check_variety(names: int, lanes: int, characters: int) -> None:
     """Refuse too many different names, threads and streams, since each is kept and looked at on its own."""
     if names > limits.MAX_NAMES:
@@ -150,6 +170,7 @@ def pack(records: Iterable[dict[str, Any]]) -> Events:
     kinds: dict[tuple[str, str], Kind] = {}
     lanes: dict[tuple[object, object], int] = {}
     copied_bytes: dict[int, int] = {}
+    arguments: dict[int, str] = {}
     characters = 0
     for record in records:
         if record["ph"] != "X":
@@ -176,6 +197,8 @@ def pack(records: Iterable[dict[str, Any]]) -> Events:
             copied = str(args.get("bytes", args.get("size")))
             if copied.isdecimal() and len(copied) <= _MOST_DIGITS:
                 copied_bytes[len(rows) // _ROW.size] = int(copied)
+        if kind is Kind.OPERATOR and "Input Dims" in args and len(arguments) <= limits.MAX_OPERATORS_WITH_SHAPES:
+            arguments[len(rows) // _ROW.size] = _arguments(args["Input Dims"], args.get("Input type"))
         start = _nanoseconds(record["ts"])
         end = start + _nanoseconds(record.get("dur", 0))
         rows += _ROW.pack(
@@ -191,4 +214,4 @@ def pack(records: Iterable[dict[str, Any]]) -> Events:
     kind_of, name_of, lane_of, starts, ends, link, external = (table[column] for column in _COLUMNS.names or ())
     np.clip(ends, starts, _LATEST, out=ends)  # a negative duration counts as zero
     places = [(short(str(process)), short(str(thread))) for process, thread in lanes]
-    return Events(kind_of, name_of, lane_of, starts, ends, link, external, list(names), places, copied_bytes)
+    return Events(kind_of, name_of, lane_of, starts, ends, link, external, list(names), places, copied_bytes, arguments)

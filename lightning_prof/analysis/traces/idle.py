@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lightning_prof._units import line_name
+from lightning_prof.analysis.operators.names import ENGINE
 from lightning_prof.analysis.traces import names
 from lightning_prof.analysis.traces.events import Kind, short
 from lightning_prof.analysis.traces.spans import NONE, Array, Spans, find, take, totals
@@ -203,4 +204,4 @@ def _activity(trace: Trace, callers: Callers, name: int, call: int = NONE) -> st
     place = callers.places.get(name)
     if place is not None:
         return f"{place.function} ({line_name(place.file, place.line)})"
-    return short(trace.events.names[name].removeprefix(names.ENGINE))
+    return short(trace.events.names[name].removeprefix(ENGINE))

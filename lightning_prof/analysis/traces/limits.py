@@ -15,6 +15,7 @@ GZIP_RATIO_FROM_BYTES = 8 * 2**20  # less than this is read quickly, however wel
 MAX_NAMES = 200_000
 MAX_NAME_LENGTH = 2**14  # a longer name is cut
 MAX_NAME_CHARACTERS = 16_000_000  # in all different names together
+MAX_OPERATORS_WITH_SHAPES = 300_000  # each becomes a Python object. A longer trace is read without its shapes
 MAX_LANES = 10_000
 MAX_MICROSECONDS = 4 * 10**15  # the difference of any two times fits in 64 bits, as nanoseconds
 

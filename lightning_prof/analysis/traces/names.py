@@ -5,6 +5,7 @@ import sys
 
 from lightning_prof._origins import FOUNDATIONS
 from lightning_prof._phases import TOP_LEVEL
+from lightning_prof.analysis.operators.names import ENGINE
 from lightning_prof.report.lines import Place
 
 LAYER = "layer: "  # begins the range that `TraceCapture(layers=True)` puts around a module's call
@@ -13,7 +14,6 @@ STEP = re.compile(r"^ProfilerStep#")
 OUR_PHASE = re.compile(rf"^({'|'.join(TOP_LEVEL)})(/|$)")
 ONLY_OURS = re.compile(r"^(gradient|validation|test|predict)/(data|forward|backward)$")
 
-ENGINE = "autograd::engine::evaluate_function: "
 NODE = re.compile(f"^{ENGINE}")
 BACKWARD = re.compile(rf"^{ENGINE}|^torch::autograd::|^\w+Backward\d*$")  # before 1.10, torch recorded only the latter
 LIBRARY_OPERATOR = re.compile(r"^(?!autograd::)\w+::")

@@ -23,6 +23,7 @@ _CHUNK = 2**16
 _WAIT_FOR_WRITER_S = 1.0
 _CONTROLS_AS_SPACES = bytes.maketrans(bytes(range(32)), b" " * 32)
 _NOT_JSON = re.compile(rb'": (?:-?(?:inf|nan|Infinity)|NaN|N/A)(?=[ ,}])')
+_GPU_NAME = re.compile(rb'"deviceProperties"[^}]{0,200}?"name"\s*:\s*"([\w ()-]{1,80})"')
 _GIVE_A_TRACE = "Give a file that `export_chrome_trace` or TraceCapture wrote."
 
 
@@ -137,6 +138,8 @@ def _parse(text: _Text, shown: str) -> Events:
         problem = "an event lacks a field, or has one of the wrong type or size"
     else:
         if looks_right or events.names:
+            gpu = _GPU_NAME.search(text.head)
+            events.gpu_name = gpu[1].decode() if gpu else None
             return events
     if looks_right:
         raise InputError(f"{shown} is a damaged trace ({problem}). Export it again.")

@@ -16,6 +16,7 @@ from lightning_prof._inert import weights_of
 from lightning_prof.analysis.traces.names import LAYER
 from lightning_prof.hooks.installer import bound, installed, wrapping
 from lightning_prof.hooks.torch import LAYER_CALL
+from lightning_prof.recording.autograd_thread import is_in_backward
 from lightning_prof.report.captures import Layer
 from lightning_prof.tensors.storages import StorageTally
 
@@ -95,7 +96,7 @@ class LayerMarks:
     def _leave(self, mark: tuple[str, Any], inputs: object, output: object) -> None:
         name, handle = mark
         torch._C._autograd._record_function_with_args_exit(handle)
-        if torch._C._current_graph_task_id() == -1:  # a checkpoint's second forward pass makes nothing new
+        if not is_in_backward():  # a checkpoint's second forward pass makes nothing new
             self._guard.call(_JOB, self._count_output, name, inputs, output)
 
     def _count_output(self, name: str, inputs: object, output: object) -> None:

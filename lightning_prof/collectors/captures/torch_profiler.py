@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 import torch.autograd.profiler as autograd_profiler
@@ -25,7 +25,7 @@ _STAND_IN = re.compile(rb'"(lightning_prof\.name\.\w+)"')
 @dataclass
 class ProfilerSlot:
     loops_profiler: str | None = None  # the class of the Lightning profiler that the user gave the Trainer
-    give_up: Callable[[], None] | None = None  # set by a collector that uses the slot only while no capture does
+    lodgers: list[Callable[[], None]] = field(default_factory=list)  # each frees the slot, if its collector has it
 
     def why_taken(self) -> str | None:
         if self.loops_profiler == "PyTorchProfiler":
@@ -36,8 +36,8 @@ class ProfilerSlot:
 
     def claim(self) -> str | None:
         """Free the slot for a capture, or say why that cannot be done."""
-        if self.give_up is not None:
-            self.give_up()
+        for give_way in self.lodgers:
+            give_way()
         return self.why_taken()
 
 

@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import TypeVar
 
 from lightning_prof._origins import library_of
-from lightning_prof._phases import STARTUP, is_steady, top_of
+from lightning_prof._phases import STARTUP, is_steady, is_within, top_of
 from lightning_prof.collectors.lines.arithmetic import Judgement, judge
 from lightning_prof.collectors.lines.syntax import is_over_elements, repeated_call
 from lightning_prof.collectors.lines.tally import Key, Tally, total
@@ -178,6 +178,7 @@ def clues_in(tallies: Tallies, lines: Iterable[Line], loading: str) -> Clues:
     """What the source of the user's own files adds to the samples. `loading` is the phase of the stage's batches."""
     loops = {line.loop for line in lines if line.loop is not None and library_of(line.loop.file) is None}
     clues = Clues("\n".join(sorted(f"{loop.file}:{loop.line}" for loop in loops if is_over_elements(loop))))
+    _add_regions(clues, tallies)
     fetching = {key: tally for key, tally in _without_gil_holders(tallies).items() if key.phase == loading}
     repeated = _seconds(fetching, lambda key: _repeated_call_in(key.site))
     repeated.pop(None, None)
@@ -187,6 +188,20 @@ def clues_in(tallies: Tallies, lines: Iterable[Line], loading: str) -> Clues:
         clues.repeated_file, clues.repeated_line, clues.repeated_function = place.file, place.line, place.function
         clues.repeated_share = repeated[found] / total(fetching.values()).seconds
     return clues
+
+
+def _add_regions(clues: Clues, tallies: Tallies) -> None:
+    for key, tally in tallies.items():
+        if key.where != "main" or top_of(key.phase) != "gradient":
+            continue
+        if key.site.region == "graph":
+            clues.in_graphs_s += tally.seconds
+        elif key.site.region == "uncompiled" and key.site.kind in ("layer", "tensor"):  # slow Python is a hot line
+            clues.uncompiled_s += tally.seconds
+        elif key.site.region == "checkpointed" and is_within(key.phase, "gradient/backward"):
+            clues.recomputed_s += tally.seconds
+        elif key.site.region == "checkpointed":
+            clues.checkpointed_s += tally.seconds
 
 
 def _repeated_call_in(site: Site) -> tuple[Place, str] | None:

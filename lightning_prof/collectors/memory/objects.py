@@ -3,10 +3,8 @@
 It runs none of their code: no property, `__getattr__` or `__iter__`.
 """
 
-import dis
 import functools
 import gc
-import inspect
 import os
 import re
 import sys
@@ -14,16 +12,16 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import Path
 from traceback import walk_stack
-from types import CodeType, FrameType, FunctionType, GetSetDescriptorType, MemberDescriptorType, MethodType, ModuleType
+from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lightning_prof._inert import locals_of
 from lightning_prof._origins import FOUNDATIONS, LIGHTNING, PROFILER, library_of
 
 _BASES = (Tensor, np.ndarray, dict, list, tuple, deque, set, frozenset)
@@ -33,8 +31,6 @@ _BUFFER_NAME = re.compile("buffer|replay|memory|cache", re.IGNORECASE)
 _CACHED_FUNCTION = functools._lru_cache_wrapper
 _CLASS_NAMESPACE = vars(type)["__dict__"]
 _MODULE_NAMESPACE = vars(ModuleType)["__dict__"]
-_WAYS_TO_LOCALS = frozenset(("locals", "f_locals", "getargvalues"))
-_OWN_REFERENCES = 3  # to a frame's dict of locals: the frame's, our variable, and the argument of `getrefcount`
 # To look inside each of a program's thousands of modules takes 10 ms, which a sweep would pay for every fit.
 _modules_of_libraries: set[str] = set()
 
@@ -274,7 +270,7 @@ def users_scopes(is_users: Callable[[str], bool], defining: Collection[str]) -> 
         scopes.append(Scope(file, name, is_function=False, variables=_without_dunders(namespace), namespace=namespace))
     for frame in frames:
         code = frame.f_code
-        scopes.append(Scope(code.co_filename, code.co_name, is_function=True, variables=_locals(frame)))
+        scopes.append(Scope(code.co_filename, code.co_name, is_function=True, variables=locals_of(frame)))
     return sorted(scopes, key=lambda scope: scope.is_installed)
 
 
@@ -319,31 +315,3 @@ def _module_name(file: str, namespace: dict[str, Any]) -> str:
 
 def _without_dunders(namespace: dict[Any, Any]) -> dict[str, Any]:
     return {name: value for name, value in dict.copy(namespace).items() if type(name) is str and name[:2] != "__"}
-
-
-def _locals(frame: FrameType) -> dict[str, Any]:
-    """A copy of a running function's locals; empty where reading them would disturb it."""
-    code = frame.f_code
-    if not code.co_flags & inspect.CO_OPTIMIZED:  # a module's or a class's body
-        return {}
-    if sys.version_info >= (3, 13):
-        return dict(frame.f_locals)
-    # Older Pythons copy the locals into a dict that stays on the frame, where it would keep each tensor alive. So it
-    # is emptied again. A debugger or a call of `locals()` uses that same dict, and then it must not be touched at all.
-    if frame.f_trace is not None or _takes_its_locals(code):
-        return {}
-    snapshot = frame.f_locals
-    if sys.getrefcount(snapshot) > _OWN_REFERENCES:  # a helper has fetched it for the function, which still has it
-        return dict(snapshot)
-    names = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
-    return {name: snapshot.pop(name) for name in list(snapshot) if name in names}
-
-
-def _takes_its_locals(code: CodeType) -> bool:
-    """Whether the function asks for its own dict of locals, as with `locals()` or a bare `vars()`."""
-    if not _WAYS_TO_LOCALS.isdisjoint(code.co_names):
-        return True
-    if "vars" not in code.co_names:
-        return False
-    pairs = pairwise(dis.get_instructions(code))
-    return any(first.argval == "vars" and "CALL" in second.opname for first, second in pairs)

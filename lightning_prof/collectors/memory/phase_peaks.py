@@ -99,7 +99,7 @@ class PhasePeaks(Collector, Listener):
 
     def start(self) -> None:
         self._to_measure = {"rollout", "validation"} if self.timeline.recorder.tree.stage == "fit" else set()
-        self.slot.give_up = self._give_way
+        self.slot.lodgers.append(self._give_way)
         self.timeline.recorder.listen(self)
 
     def _is_measured(self, step: int) -> bool:
@@ -144,7 +144,7 @@ class PhasePeaks(Collector, Listener):
         if self.breakdown.sampler.cuda is not None:
             self._meter = _DeviceMeter(self.breakdown.sampler)
         else:
-            reason = self.slot.why_taken()
+            reason = self.slot.claim()
             if reason:
                 self._blocked = reason
                 return

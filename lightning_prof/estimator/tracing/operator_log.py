@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from lightning_prof.recording.autograd_thread import is_in_backward
 from lightning_prof.tensors.flops import FlopTally
 from lightning_prof.tensors.operators import Traits, traits
 from lightning_prof.tensors.storages import StorageTally, storages_of, tensors_in
@@ -131,7 +132,7 @@ class OperatorLog(StorageTally):
 def _may_sum_gradients(operator: Any, args: Any) -> bool:
     return (
         operator is aten.add.Tensor
-        and torch._C._current_graph_task_id() != -1
+        and is_in_backward()
         and not torch.is_grad_enabled()
         and isinstance(args[1], Tensor)
         and args[0].shape == args[1].shape

@@ -22,7 +22,6 @@ from lightning_prof.loops.plain.model import (
     PARALLEL_WRAPPERS,
     is_a_loss,
     objects_in_reach,
-    precision_of,
     trained_modules,
     updates_in_state,
     uses_torch,
@@ -32,6 +31,7 @@ from lightning_prof.loops.plain.replay import PlainReplay
 from lightning_prof.loops.plain.steps import StepTracker
 from lightning_prof.report.schema import Stage
 from lightning_prof.report.system import Settings, System
+from lightning_prof.tensors.precision import precision_of
 
 _MOST_SEARCHES = 3  # for a model. A script may make an optimizer for each sample, and have no model to find
 
@@ -143,6 +143,13 @@ class PlainLoop:
         """The checkpoints are the script's own, so the folder that its reports share stands for theirs."""
         earlier = sum(list(self._earlier_updates.values()))
         return Origin(report_folder if earlier else None, [report_folder], earlier)
+
+    def precision_in_use(self) -> str | None:
+        return self._precision
+
+    def data_parallel_wrappers(self) -> Sequence[Any]:
+        layers = [layer for model in self._models_as_called() for layer in wrappers_of(model)]
+        return [layer for layer in layers if is_a(layer, "DistributedDataParallel")]
 
     def loaders(self) -> Sequence[Any]:
         loader = self.tracker.counted_loader

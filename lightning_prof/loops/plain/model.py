@@ -12,7 +12,6 @@ from collections.abc import Iterable, Sequence
 from types import FrameType, ModuleType
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from lightning_prof._inert import items_of, weights_of
@@ -26,8 +25,6 @@ _MOST_OBJECTS = 20_000
 _LEAVES = (str, bytes, int, float, type(None), type, ModuleType)
 PARALLEL_WRAPPERS = ("DistributedDataParallel", "DataParallel", "FullyShardedDataParallel")
 _WRAPPERS = (*PARALLEL_WRAPPERS, "OptimizedModule", "_FabricModule")
-_PRECISIONS = {torch.float16: "16", torch.bfloat16: "bf16", torch.float32: "32", torch.float64: "64"}
-_GRAPH_NODES_READ = 500
 _NAME_OF_A_LOSS = re.compile(r"(Loss|LossModule|Criterion)$")
 
 
@@ -102,22 +99,6 @@ def _outermost(modules: Sequence[nn.Module]) -> list[nn.Module]:
 def is_a_loss(module: nn.Module) -> bool:
     """As those of TorchRL and Sentence Transformers are, which hold the network that they score."""
     return any(_NAME_OF_A_LOSS.search(kind.__name__) for kind in type(module).__mro__)
-
-
-def precision_of(parameters: Sequence[Tensor], loss: Tensor) -> str | None:
-    """As a Trainer names it. Autocast has ended by the backward pass, so it is read off the types in the graph."""
-    weights = next((_PRECISIONS.get(weight.dtype) for weight in parameters if weight.is_floating_point()), None)
-    if weights != "32":
-        return None if weights is None else f"{weights}-true"
-    nodes: list[Any] = [loss.grad_fn] if loss.grad_fn else []
-    for node in nodes:
-        halves = {tensor.dtype for tensor in node._input_metadata} & {torch.float16, torch.bfloat16}
-        if halves:
-            return f"{_PRECISIONS[halves.pop()]}-mixed"
-        if len(nodes) < _GRAPH_NODES_READ:
-            nodes += [earlier for earlier, _ in node.next_functions if earlier is not None and earlier not in nodes]
-    # A graph that was compiled with its loss hides the types inside it.
-    return None if nodes and "Compiled" in nodes[0].name() else "32-true"
 
 
 def updates_in_state(optimizer: Any) -> int:

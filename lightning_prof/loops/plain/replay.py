@@ -15,6 +15,7 @@ from lightning_prof._errors import ignoring_faults
 from lightning_prof._origins import is_a
 from lightning_prof._patches import Disposable
 from lightning_prof.loops.plain.model import wrappers_of
+from lightning_prof.recording.autograd_thread import is_in_backward
 from lightning_prof.tensors.copies import copy_batch
 from lightning_prof.tensors.dry_run import dry_run
 
@@ -110,7 +111,8 @@ class PlainReplay:
         if is_dynamo_compiling():
             return
         is_outermost, call = not self._open, None
-        if is_outermost and self._in_step():
+        # Activation checkpointing calls layers during backward, and the extra pass will do so by itself.
+        if is_outermost and self._in_step() and not is_in_backward():
             enabled = filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES)
             autocast = {device: torch.get_autocast_dtype(device) for device in enabled}
             with ignoring_faults():  # arguments that cannot be copied leave the call unseen

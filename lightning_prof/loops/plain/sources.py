@@ -2,6 +2,8 @@
 
 import weakref
 from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
@@ -27,10 +29,17 @@ class LoaderFacts:
         self.batch_sampler = SimpleNamespace(batch_size=attribute_of(loader.batch_sampler, "batch_size"))
         self.sampler = SimpleNamespace(num_replicas=attribute_of(loader.sampler, "num_replicas"))
         self.loader = weakref.ref(loader)
+        self._collate_fn: Callable[[], object] = lambda: None
+        with suppress(TypeError):  # some callables cannot be held weakly
+            self._collate_fn = weakref.ref(loader.collate_fn)  # its iterator keeps this, but not the loader
 
     @property
     def dataset(self) -> object:
         return getattr(self.loader(), "dataset", None)
+
+    @property
+    def collate_fn(self) -> object:
+        return self._collate_fn()
 
     def is_same_loader(self, other: "LoaderFacts | None") -> bool:
         return other is not None and self.loader() is not None and self.loader() is other.loader()

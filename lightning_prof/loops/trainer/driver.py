@@ -74,7 +74,7 @@ class TrainerDriver:
         self._stage = self._loop.stage
         self._epoch_loop = trainer.fit_loop.epoch_loop
         self._steps_fetch = self._closed = False
-        self._patches = Patches()
+        self._patches, self._until_backward = Patches(), Patches()
         kind = ActionProfiler if type(trainer.profiler).__name__ == "PassThroughProfiler" else DelegatingProfiler
         self._profiler = kind(self, trainer.profiler, self._context_of)
         self.run = Run(self._loop, callbacks, standby)
@@ -221,6 +221,8 @@ class TrainerDriver:
         time_loggers(self._trainer.loggers, self._patches, self._guard)
         self._attach(hooks.CHECKPOINT)
         self._wrap(hooks.CHECKPOINT_CONTENT, lambda save: around(save, self._checkpoint_begins, lambda *_: None))
+        if self.run.device.kind != "cpu":
+            self._wrap(hooks.BATCH_ON_HOST, lambda move: around(move, self._batch_on_host, lambda *_: None))
         if self._trainer.world_size > 1:
             self._attach(hooks.STRATEGY_COLLECTIVES)
         if self._stage == "fit":
@@ -245,6 +247,9 @@ class TrainerDriver:
             self._attach(hooks.MANUAL_OPTIMIZATION)
             for optimizer in trainer.strategy._lightning_optimizers:
                 self._attach(hooks.MANUAL_ZERO_GRAD, optimizer)
+        self._patches.on_undo(self._until_backward.undo)
+        reading = wrapping(lambda backward: around(backward, self._first_backward, lambda *_: None))
+        attach_to(trainer, bound(hooks.FIRST_BACKWARD, reading), self._until_backward, self._guard)
         if any(is_a(logger, "WandbLogger") for logger in trainer.loggers):
             self._wrap(hooks.LOGGERS_ROW, between(self._guarded(self._join_row)))
 
@@ -252,6 +257,15 @@ class TrainerDriver:
         contents = [value for value in (*args, *kwargs.values()) if isinstance(value, dict)]
         if contents:
             self._timeline.notify("checkpoint_begins", contents[0])
+
+    def _first_backward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._until_backward.undo()
+        self._guard.call("reading the precision", lambda: self._loop.note_first_backward(args[1]))
+
+    def _batch_on_host(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        timeline = self._timeline
+        if timeline.in_step and timeline.span.step is None:  # or else it is validation's
+            timeline.notify("batch_on_host", kwargs.get("batch", args[-1]), step=timeline.steps_done)
 
     def _epoch_begins(self) -> None:
         self._timeline.begin_epoch(self._trainer.current_epoch)

@@ -28,6 +28,7 @@ from lightning_prof.loops.trainer.settings import (
 )
 from lightning_prof.report.schema import Stage
 from lightning_prof.report.system import Settings, System
+from lightning_prof.tensors.precision import precision_of
 
 _BUILDING_HOOKS = ("setup", "configure_model", "on_fit_start", "on_train_start")
 
@@ -61,6 +62,7 @@ class TrainerLoop:
         )
         self.is_built = not any(overrides(self._module, hook) for hook in _BUILDING_HOOKS)
         self._earlier_updates: int | None = None
+        self._precision: str | None = None
 
     def note_start(self) -> None:
         """Only now has a checkpoint been restored, with its count of updates."""
@@ -104,6 +106,18 @@ class TrainerLoop:
 
     def origin(self, report_folder: str) -> Origin:
         return origin_of(self._trainer, self.optimizer_steps())
+
+    def note_first_backward(self, loss: Tensor) -> None:
+        self._precision = precision_of(self.parameters(), loss)
+
+    def precision_in_use(self) -> str | None:
+        """The Trainer's own setting knows nothing of an autocast in the module, or of a strategy's casts."""
+        setting = str(self._trainer.precision)
+        return self._precision if setting.startswith("32") and self.stage == "fit" else setting
+
+    def data_parallel_wrappers(self) -> Sequence[Any]:
+        model = self._trainer.strategy.model
+        return [model] if is_a(model, "DistributedDataParallel") else []
 
     def loaders(self) -> Sequence[Any]:
         return _loaders_of(self._loop)

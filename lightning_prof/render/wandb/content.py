@@ -27,6 +27,8 @@ def summary(report: Report) -> dict[str, Any]:
         "step_p99_s": steps.p99_s,
         "samples_per_s": steps.samples_per_s,
         "tokens_per_s": steps.tokens_per_s,
+        "real_tokens_per_s": steps.real_tokens_per_s,
+        "padding_share": steps.padding_share,
         "mfu": steps.mfu,
     }
     if report.progress:

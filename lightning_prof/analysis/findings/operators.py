@@ -1,0 +1,120 @@
+"""Operators whose cost is out of proportion, from the record of one step or from a trace."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from lightning_prof._phases import STAGE_PHASE
+from lightning_prof._units import duration, line_name, shape_name
+from lightning_prof.analysis import thresholds
+from lightning_prof.analysis.account.arithmetic import BACKWARD, arithmetic, unclaimed_share
+from lightning_prof.analysis.account.costs import Account, Costs
+from lightning_prof.analysis.findings.advice import add_gain
+from lightning_prof.analysis.findings.wording import an_estimate, sentences
+from lightning_prof.report.findings import Finding
+from lightning_prof.report.operators import SlowOperator
+from lightning_prof.report.schema import Report
+
+
+class _Cause(NamedTuple):
+    why: str  # with a place for the operator's `name`, the large tensor's `shape` and the number of `calls`
+    advice: str
+    sure_share: float = 1.0  # of its cost, that the advice is sure to save
+
+
+_CAUSES = {
+    "dense_gradient": _Cause(
+        "{name} picks a small part of a {shape} tensor, and its backward pass fills a gradient of that whole size.",
+        "If that tensor is a table of weights, look it up with F.embedding(ids, table, sparse=True) and an optimizer "
+        "that takes sparse gradients, or turn its gradient off if it is not trained. Otherwise pick the rows before "
+        "they are computed.",
+    ),
+    "many_slices": _Cause(
+        "It takes {calls} slices of a {shape} tensor in a step, and the backward pass of each fills a gradient of that "
+        "whole size.",
+        "Split the tensor once, before the loop, with unbind() or split(), and go over the pieces.",
+    ),
+    "many_writes": _Cause(
+        "It writes into a {shape} tensor {calls} times in a step, and the backward pass of each copies all of it.",
+        "Keep the pieces in a list, and join them once with torch.stack or torch.cat.",
+    ),
+    "attention": _Cause(
+        "Attention is written out, so its {shape} scores are stored and gone over several times.",
+        "Use F.scaled_dot_product_attention, which never stores them.",
+        thresholds.GAIN_OF_FUSED_ATTENTION,
+    ),
+    "broadcast": _Cause(
+        "{name} broadcasts two small tensors to {shape}, only for that to be summed.",
+        "Use torch.cdist for distances, and a matrix product for dot products or, after F.normalize, for cosines.",
+    ),
+    "slow_backward": _Cause(
+        "The backward pass of {name}, on a {shape} tensor, takes many times as long as its forward pass.",
+        "Detach its input if that needs no gradient. Otherwise write it with another operator, or on a smaller tensor.",
+        0.5,
+    ),
+}
+_SPARSE_EMBEDDING = (
+    "Give the embedding sparse=True, and update it with SparseAdam, Adagrad or SGD, with no weight decay. A row then "
+    "changes only in the steps that use it."
+)
+
+
+def slow_operator(account: Account) -> Iterator[Finding]:
+    report = account.report
+    if report.operators is None:
+        return
+    share = unclaimed_share(account)
+    for slow in report.operators.slow:
+        cause = _CAUSES.get(slow.cause)
+        if cause is None:
+            continue
+        seconds = min(share * (slow.forward_s + slow.backward_s), arithmetic(account).seconds)
+        same_remedy = _finding_about_dense_updates(account) if slow.operator == "aten::embedding" else None
+        if same_remedy is not None and account.takes(seconds, thresholds.LEAST_SHARE / 2):
+            same_remedy.evidence += f" Backward takes another {duration(seconds)} to fill its gradient."
+            add_gain(account, same_remedy, _rows_of(account, slow, share), seconds)
+        elif account.matters(cause.sure_share * seconds, account.steps):
+            costs = _rows_of(account, slow, share)
+            yield account.claim(costs, _finding(account, slow, cause, costs))
+
+
+def _finding_about_dense_updates(account: Account) -> Finding | None:
+    if account.report.settings.dense_embedding:
+        for cost in account.costs:
+            if cost.finding is not None and cost.finding.kind == "optimizer_bound":
+                return cost.finding
+    return None
+
+
+def _rows_of(account: Account, slow: SlowOperator, share: float) -> Costs:
+    costs = arithmetic(account)
+    backward = costs.within(BACKWARD)
+    forward = costs.where(lambda cost: cost not in backward)
+    rows = account.reassign(share * slow.backward_s, [backward])
+    return Costs(rows + account.reassign(share * slow.forward_s, [forward, backward]))
+
+
+def _finding(account: Account, slow: SlowOperator, cause: _Cause, costs: Costs) -> Finding:
+    report, name = account.report, slow.operator.removeprefix("aten::")
+    where = name if slow.place is None else line_name(slow.place.file, slow.place.line)
+    what = "the backward pass of " if not slow.forward_s else ""
+    evidence = sentences(
+        f"{account.in_words(costs.seconds)} went to {what}{where}.",
+        cause.why.format(name=name, shape=shape_name(slow.shape), calls=f"{slow.calls:,}"),
+        an_estimate(report.operators is not None and report.operators.is_estimate),
+    )
+    phase = BACKWARD if slow.backward_s > slow.forward_s else f"{STAGE_PHASE[report.stage]}/forward"
+    return Finding("slow_operator", phase, evidence=evidence, advice=_advice(report, slow, cause), place=slow.place)
+
+
+def _advice(report: Report, slow: SlowOperator, cause: _Cause) -> str:
+    if slow.cause == "dense_gradient" and slow.operator in ("aten::embedding", "aten::embedding_bag"):
+        return _SPARSE_EMBEDDING
+    if slow.cause != "attention":
+        return cause.advice
+    advice = (
+        f"{cause.advice} nn.MultiheadAttention does so with need_weights=False, and a model of transformers with "
+        'attn_implementation="sdpa".'
+    )
+    if report.system.device == "cpu":
+        advice += " On the CPU it is fused only without dropout."
+    return advice

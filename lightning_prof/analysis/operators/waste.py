@@ -1,0 +1,158 @@
+"""Finds the operators whose cost is out of proportion.
+
+One step's times are noisy. So a cause is told by shapes, and the times only say what it costs.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import zip_longest
+from math import prod
+
+from lightning_prof.analysis import thresholds
+from lightning_prof.analysis.operators import names
+from lightning_prof.analysis.operators.calls import Call, Operation, Shape, products_in
+from lightning_prof.report.lines import Place
+from lightning_prof.report.operators import SlowOperator
+
+_NEARBY = 16  # the operators of one formula lie within so many of each other
+
+
+def slow_operators(operations: Sequence[Operation]) -> list[SlowOperator]:
+    """One for each line and cause."""
+    found: dict[tuple[str, Place | None, str], SlowOperator] = {}
+    for one in (*_whole_gradients(operations), *_written_out(operations)):
+        total = found.setdefault((one.cause, one.place, one.operator), one)
+        if total is not one:
+            total.calls += 1
+            total.forward_s += one.forward_s
+            total.backward_s += one.backward_s
+            total.shape = max(total.shape, one.shape, key=prod)
+    slow = []
+    for one in found.values():
+        is_repeated = one.calls >= thresholds.MANY_CALLS_OF_A_LINE
+        if one.cause == "many_slices" and not is_repeated:
+            one.cause = "dense_gradient"
+        if one.cause != "many_writes" or is_repeated:
+            slow.append(one)
+    explained = {one.place for one in slow}
+    return slow + [one for one in _slow_backwards(operations) if one.place not in explained]
+
+
+def _plausible(seconds: float, shape: Shape) -> float:
+    """Any more than the passes over such a tensor can take was a hiccup of the machine."""
+    return min(seconds, thresholds.MOST_SECONDS_PER_ELEMENT * prod(shape))
+
+
+def _whole_gradients(operations: Iterable[Operation]) -> Iterator[SlowOperator]:
+    """Operators that touch a small part of a tensor, and whose backward pass goes over all of it."""
+    for operation in operations:
+        call = operation.call
+        if not operation.nodes or not call.shapes:
+            continue
+        gradient = _incoming_gradient(operation.nodes[0])
+        if call.name in names.WRITES and operation.nodes[0].name.endswith(("CopySlices", "IndexPutBackward0")):
+            cause, whole, part = "many_writes", gradient, min(filter(None, call.shapes), key=prod, default=())
+        elif call.name in names.LOOKUPS or call.name in names.SLICES:
+            cause = "many_slices" if call.name in names.SLICES else "dense_gradient"
+            whole, part = _largest_fill(operation.backward_calls), gradient
+        else:
+            continue
+        if prod(whole) >= thresholds.OUT_OF_PROPORTION * prod(part):
+            backward_s = _plausible(operation.backward_s, whole)
+            yield SlowOperator(cause, call.name, call.place, list(whole), backward_s=backward_s)
+
+
+def _incoming_gradient(node: Call) -> Shape:
+    return node.inner[0].shapes[0] if node.inner and node.inner[0].shapes else ()
+
+
+def _largest_fill(calls: Iterable[Call]) -> Shape:
+    filled = [inner.shapes[0] for call in calls for inner in call.tree() if inner.name in names.FILLS and inner.shapes]
+    return max(filled, key=prod, default=())
+
+
+def _written_out(operations: Sequence[Operation]) -> Iterator[SlowOperator]:
+    """Formulas that store a large intermediate result, which one fused operator would never make."""
+    counted: set[Operation] = set()
+    for position, operation in enumerate(operations):
+        call = operation.call
+        if not call.shapes or operation in counted:
+            continue
+        before = operations[max(position - _NEARBY, 0) : position]
+        after = operations[position + 1 : position + _NEARBY]
+        if call.name in names.SOFTMAX and _is_attention(call.shapes[0], before, after):
+            cause, shape = "attention", call.shapes[0]
+            parts = [other for other in (*before, *after) if other.call.name not in names.BATCHED_PRODUCTS]
+        elif _is_reduced_broadcast(call, after):
+            cause, shape, parts = "broadcast", _broadcast(*call.shapes[:2]), list(after)
+        else:
+            continue
+        parts = [operation, *(other for other in parts if shape in other.call.shapes and other not in counted)]
+        counted.update(parts)
+        forward_s = sum(_plausible(part.forward_s, shape) for part in parts)
+        backward_s = sum(_plausible(part.backward_s, shape) for part in parts)
+        yield SlowOperator(cause, call.name, call.place, list(shape), forward_s=forward_s, backward_s=backward_s)
+
+
+def _is_attention(scores: Shape, before: Iterable[Operation], after: Iterable[Operation]) -> bool:
+    """A product makes the scores, and another takes their softmax."""
+    if len(scores) < 3 or min(scores[-2:]) < thresholds.LEAST_LENGTH_OF_ATTENTION:
+        return False
+    is_made = is_used = False
+    for product in _batched_products(before):
+        tensors = [shape for shape in product.shapes if shape]
+        if len(tensors) >= 2:
+            left, right = tensors[-2:]
+            is_made |= prod(left[:-1]) * right[-1] == prod(scores)
+    for product in _batched_products(after):
+        is_used |= prod(scores) in map(prod, product.shapes)
+    return is_made and is_used
+
+
+def _batched_products(operations: Iterable[Operation]) -> list[Call]:
+    calls = [operation.call for operation in operations if operation.call.name in names.BATCHED_PRODUCTS]
+    return list(products_in(calls))
+
+
+def _broadcast(left: Shape, right: Shape) -> Shape:
+    return tuple(map(max, zip_longest(left[::-1], right[::-1], fillvalue=1)))[::-1]
+
+
+def _is_reduced_broadcast(call: Call, after: Iterable[Operation]) -> bool:
+    """As in `(a[:, None] - b[None]).square().sum(-1)`, which is a distance or a product of every pair of rows."""
+    if len(call.shapes) < 2 or not (call.name in names.ELEMENTWISE_PAIRS or call.name in names.DISTANCES):
+        return False
+    left, right = call.shapes[:2]
+    shape = _broadcast(left, right)
+    if len(shape) < 3 or prod(shape) < thresholds.OUT_OF_PROPORTION * max(prod(left), prod(right)):
+        return False
+    if call.name in names.DISTANCES:
+        return True
+    for operation in after:
+        if shape not in operation.call.shapes:
+            continue
+        if operation.call.name in names.REDUCTIONS:
+            return True
+        if operation.call.name not in names.POWERS:  # with any other function in between, there is no such operator
+            return False
+    return False
+
+
+def _slow_backwards(operations: Iterable[Operation]) -> Iterator[SlowOperator]:
+    """Lines with no product, whose backward takes far longer than their forward."""
+    lines: dict[Place, list[Operation]] = defaultdict(list)
+    total_s = 0.0
+    for operation in operations:
+        total_s += operation.forward_s + operation.backward_s
+        if operation.call.place is not None:
+            lines[operation.call.place].append(operation)
+    for place, group in lines.items():
+        forward_s = sum(operation.forward_s for operation in group)
+        backward_s = sum(operation.backward_s for operation in group if operation.nodes)
+        if backward_s <= max(thresholds.OUT_OF_PROPORTION * forward_s, thresholds.LARGE_SHARE * total_s):
+            continue
+        call = max(group, key=lambda operation: operation.backward_s).call
+        if names.is_operator(call.name) and not any(products_in(operation.call for operation in group)):
+            shape = list(max(call.shapes, key=prod, default=()))
+            calls = sum(operation.call.name == call.name for operation in group)
+            yield SlowOperator("slow_backward", call.name, place, shape, calls, backward_s=backward_s - 2 * forward_s)

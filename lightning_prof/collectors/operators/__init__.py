@@ -1,0 +1,1 @@
+"""Records one real step's operators, with their shapes, types and lines."""

@@ -1,0 +1,97 @@
+"""Work that a step does more often than it must: forward passes that are run again, and gradients that are shared."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+from lightning_prof._errors import Guard
+from lightning_prof._patches import between
+from lightning_prof.collectors.base import NEVER, Collector, Section
+from lightning_prof.hooks.events import outside_dynamo
+from lightning_prof.hooks.installer import bound, installed, wrapping
+from lightning_prof.hooks.torch import CHECKPOINTED_CALL
+from lightning_prof.recording.ledger import Span
+from lightning_prof.recording.timeline import Timeline
+from lightning_prof.report.clues import Clues
+from lightning_prof.report.schema import Report
+from lightning_prof.sampler.places import calling_place
+
+_STEPS_WATCHED = 128
+
+
+@dataclass
+class CheckpointedSegments(Collector):
+    """Counts the parts of a step that activation checkpointing will run again, and finds the line that asks for it."""
+
+    job = "following activation checkpointing"
+
+    timeline: Timeline
+    guard: Guard
+    user_paths: Callable[[], tuple[str, ...]]
+    _clues: Clues = field(default_factory=Clues)
+    _hooks: ExitStack = field(default_factory=ExitStack)
+    _step: int = -1
+    _segments: int = 0  # of that step
+
+    def start(self) -> None:
+        @outside_dynamo
+        def segment_begins() -> None:
+            if self.job not in self.guard.warnings:
+                self.guard.call(self.job, self._count)
+
+        self._hooks.enter_context(installed(bound(CHECKPOINTED_CALL, wrapping(between(segment_begins))), self.guard))
+
+    def _count(self) -> None:
+        clues, step = self._clues, self.timeline.steps_done
+        if step != self._step:
+            self._step, self._segments = step, 0
+        self._segments += 1
+        if not clues.segments:
+            place = calling_place(self.user_paths())
+            if place is not None:
+                clues.segment_file, clues.segment_line, clues.segment_function = place.file, place.line, place.function
+        clues.segments = max(clues.segments, self._segments)
+
+    def stop(self, error: BaseException | None) -> None:
+        self._hooks.close()
+
+    def section(self, times: Report) -> Section:
+        return self._clues.as_section()
+
+
+@dataclass
+class GradientSharing(Collector):
+    """Notices that DDP all-reduces the gradients of steps that only accumulate, and reads what that costs."""
+
+    job = "following DDP's all-reduces"
+
+    wrappers: Callable[[], Sequence[Any]]
+    optimizer_steps: Callable[[], int]
+    _updates: int = 0
+    _steps: int = 0
+    _needless: int = 0
+    _exposed_s: float = 0.0
+
+    def step_ended(self, span: Span) -> None:
+        before, self._updates = self._updates, self.optimizer_steps()
+        self._steps += 1
+        # A forward pass under `no_sync` clears this flag.
+        sharing = [wrapper for wrapper in self.wrappers() if wrapper.require_forward_param_sync]
+        if sharing and self._updates == before:
+            self._needless += 1
+            self._exposed_s = sum(map(_exposed_seconds, sharing))
+        if self._steps >= _STEPS_WATCHED:
+            self.wake_at = NEVER
+
+    def section(self, times: Report) -> Section:
+        if not self._needless or not self._updates:
+            return {}
+        return Clues(needless_all_reduces=self._needless / self._steps, all_reduce_s=self._exposed_s).as_section()
+
+
+def _exposed_seconds(wrapper: Any) -> float:
+    """The part of one all-reduce that backward does not hide, by DDP's own timers."""
+    figures = wrapper._get_ddp_logging_data()
+    nanoseconds = figures.get("avg_backward_comm_time", 0) - figures.get("avg_backward_compute_comm_overlap_time", 0)
+    return max(float(nanoseconds), 0.0) / 1e9

@@ -1,0 +1,148 @@
+"""Each cause of a slow operator, written two ways where there are two, beside the same model with its remedy."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+from lightning_prof.analysis.findings import find
+from tests.step.programs import kinds, line_of, train
+
+pytestmark = pytest.mark.usefixtures("clock")
+IDS = torch.arange(8)
+
+
+class Parts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Parameter(torch.randn(4000, 16))
+        self.layer = nn.Linear(16, 16)
+        self.attention = nn.MultiheadAttention(16, 2, batch_first=True)
+
+
+def indexed(parts, rows):
+    return parts.table[IDS]  # here
+
+
+def embedded(parts, rows):
+    return functional.embedding(IDS, parts.table)  # here
+
+
+def sparse(parts, rows):
+    return functional.embedding(IDS, parts.table, sparse=True)
+
+
+def sliced(parts, rows):
+    hidden = parts.layer(rows)
+    return sum(hidden[:, time] for time in range(64))  # here
+
+
+def unbound(parts, rows):
+    return sum(parts.layer(rows).unbind(1))
+
+
+def written(parts, rows):
+    result = torch.zeros(64, 2, 16)
+    for time, row in enumerate(parts.layer(rows).unbind(1)):
+        result[time] = row  # here
+    return result
+
+
+def stacked(parts, rows):
+    return torch.stack(parts.layer(rows).unbind(1))
+
+
+def attention_by_matmul(parts, rows):
+    hidden = parts.layer(rows)
+    scores = hidden @ hidden.transpose(1, 2) / 4
+    weights = scores.masked_fill(torch.ones(64, 64).triu(1) > 0, -1e9).softmax(-1)  # here
+    return weights @ hidden
+
+
+def attention_by_einsum(parts, rows):
+    heads = parts.layer(rows).view(2, 64, 2, 8)
+    weights = functional.softmax(torch.einsum("bqhd,bkhd->bhqk", heads, heads), -1)  # here
+    return torch.einsum("bhqk,bkhd->bqhd", weights, heads)
+
+
+def attention_with_its_weights(parts, rows):
+    return parts.attention(rows, rows, rows)[0]  # here
+
+
+def attention_fused(parts, rows):
+    return parts.attention(rows, rows, rows, need_weights=False)[0]
+
+
+def short_attention(parts, rows):
+    hidden = parts.layer(rows[:, :8])
+    return (hidden @ hidden.transpose(1, 2)).softmax(-1) @ hidden
+
+
+def softmax_of_logits(parts, rows):
+    return (parts.layer(rows) @ parts.table.T).softmax(-1)
+
+
+def distances(parts, rows):
+    points = parts.layer(rows[0])
+    return (points[:, None] - points[None]).square().sum(-1)  # here
+
+
+def cosines(parts, rows):
+    points = parts.layer(rows[0])
+    return functional.cosine_similarity(points.unsqueeze(1), points.unsqueeze(0), dim=-1)  # here
+
+
+def by_cdist(parts, rows):
+    points = parts.layer(rows[0])
+    return torch.cdist(points, points)
+
+
+def additive_attention(parts, rows):
+    points = parts.layer(rows[0])
+    return (points[:, None] + points[None]).tanh().sum(-1)
+
+
+def recorded(function, steps=5):
+    parts = Parts()
+    return train(parts, lambda rows: function(parts, rows).square().mean(), [torch.randn(2, 64, 16)] * steps)
+
+
+def by_shapes(report):
+    """The cause `slow_backward` goes by real times alone."""
+    return [slow for slow in report.operators.slow if slow.cause != "slow_backward"]
+
+
+CASES = [
+    (indexed, "dense_gradient", "sparse=True"),
+    (embedded, "dense_gradient", "Give the embedding sparse=True"),
+    (sliced, "many_slices", "unbind"),
+    (written, "many_writes", "torch.stack"),
+    (attention_by_matmul, "attention", "scaled_dot_product_attention"),
+    (attention_by_einsum, "attention", "scaled_dot_product_attention"),
+    (attention_with_its_weights, "attention", "need_weights=False"),
+    (distances, "broadcast", "cdist"),
+    (cosines, "broadcast", "normalize"),
+]
+
+
+@pytest.mark.parametrize(("function", "cause", "advice"), CASES)
+def test_a_cause_is_told_by_shapes_and_is_a_finding_once_it_costs_enough(function, cause, advice):
+    report = recorded(function, steps=103)
+    [slow] = by_shapes(report)
+    assert (slow.cause, slow.place.line) == (cause, line_of(function))
+    report.operators.slow = [slow]
+    slow.forward_s, slow.backward_s = 0.0, 0.3
+    assert find(report) == []
+    slow.backward_s = 3.0
+    [finding] = find(report)
+    assert (finding.kind, finding.place, finding.seconds_lost) == ("slow_operator", slow.place, pytest.approx(3.0))
+    assert (advice in finding.advice, "3.00 s (49% of the run)" in finding.evidence) == (True, True)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [sparse, unbound, stacked, attention_fused, short_attention, softmax_of_logits, by_cdist, additive_attention],
+)
+def test_a_healthy_twin_has_none(function):
+    report = recorded(function)
+    assert (by_shapes(report), kinds(report)) == ([], [])
