@@ -27,8 +27,8 @@ def borrowed() -> Recorder | None:
     if not lent or not is_in_backward():
         return None
     for recorder, thread in list(lent.items()):
-        is_in_backward = any(is_within(node.path, "gradient/backward") for node in recorder.open_phases())
-        if is_in_backward and thread in (None, get_ident()):
+        awaits_backward = any(is_within(node.path, "gradient/backward") for node in recorder.open_phases())
+        if awaits_backward and thread in (None, get_ident()):
             lent[recorder] = get_ident()
             return recorder
     return None
