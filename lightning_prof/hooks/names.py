@@ -124,7 +124,7 @@ FOREIGN_NAMES: dict[str, list[str]] = {
     ],
     "the record of a step's operators": [
         *_in("torch._C._autograd:", "_enable_profiler_legacy", "_disable_profiler_legacy", "_profiler_type"),
-        *_in("torch._C._autograd:", "_enable_record_function", "_get_sequence_nr"),
+        *_in("torch._C._autograd:", "_enable_record_function", "_clear_callbacks", "_get_sequence_nr"),
         *_in("torch._C._profiler:", "ActiveProfilerType", "ProfilerConfig", "ProfilerState", "_ExperimentalConfig"),
         "torch._C._profiler:_RecordFunctionFast",
         "torch._C:_FunctionBase._sequence_nr",

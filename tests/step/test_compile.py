@@ -14,13 +14,8 @@ from lightning_prof.sampler.bytecode import Function
 from lightning_prof.sampler.kinds import region_of
 from tests.step.programs import kinds, line_of, train, train_layer
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("own_compiler")]
 LAYER = nn.Linear(4, 4)
-
-
-@pytest.fixture(autouse=True)
-def _nothing_is_compiled_yet():
-    torch.compiler.reset()
 
 
 def run(function, **options):

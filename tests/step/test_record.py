@@ -222,6 +222,12 @@ def test_on_a_gpu_it_is_offered_and_its_times_are_estimates(cuda):
 # No harm
 
 
+def assert_a_later_profiler_works():
+    with torch.profiler.profile() as profiler:
+        torch.empty(1)
+    assert [event.name for event in profiler.events()] == ["aten::empty"]
+
+
 @pytest.mark.parametrize("name", ["strided", "lstm", "encoder", "recomputed"])
 def test_the_weights_are_the_same(name):
     def weights(is_recorded):
@@ -276,9 +282,11 @@ def test_it_gives_way_to_a_profiler_inside_backward():
     def each_step(step):
         if step == 2:
             model.weight.register_hook(hook)
+            model.bias.register_hook(hook)
 
     report = train(model, lambda rows: model(rows).sum(), [torch.ones(2, 4)] * 5, each_step=each_step)
-    assert (report.operators, len(seen), min(seen) > 0) == (None, 3, True)
+    assert (report.operators, len(seen), min(seen) > 0) == (None, 6, True)
+    assert_a_later_profiler_works()
 
 
 @pytest.mark.parametrize("start", [0, 2])
@@ -310,9 +318,15 @@ def test_an_error_in_the_recorded_step_leaves_nothing_on():
     with pytest.raises(ZeroDivisionError):
         train(model, lambda rows: model(rows).sum(), [torch.ones(2, 4)] * 5, each_step=lambda step: 1 / (step - 2))
     assert (sys.gettrace(), torch._C._autograd._profiler_enabled()) == (None, False)
-    with torch.profiler.profile() as profiler:
-        torch.ones(1).abs()
-    assert len(profiler.events()) > 0
+    assert_a_later_profiler_works()
+
+
+def test_a_step_that_grows_too_large_inside_backward_leaves_nothing_on(monkeypatch):
+    monkeypatch.setattr(tracer, "_MOST_EVENTS", 3000)
+    model = nn.Linear(4, 4)
+    model.weight.register_hook(lambda gradient: gradient + sum(0 for _ in range(5000)))
+    assert "too many" in train_layer(model, torch.ones(2, 4)).unmeasured["operators"]
+    assert_a_later_profiler_works()
 
 
 def test_a_child_that_is_forked_in_the_step_does_not_record():
@@ -329,10 +343,10 @@ def test_a_child_that_is_forked_in_the_step_does_not_record():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("own_compiler")
 @pytest.mark.parametrize("first_call", [0, 2])
 @pytest.mark.parametrize("is_asked", [None, True])
 def test_compiled_code_is_compiled_once_and_never_traced(first_call, is_asked):
-    torch.compiler.reset()
     model, graphs, steps = nn.Linear(4, 4), [], []
 
     def backend(graph, inputs):

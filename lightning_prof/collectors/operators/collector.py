@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 from lightning_prof._errors import Guard
 from lightning_prof._phases import is_in_a_pass, is_within
@@ -156,6 +157,9 @@ class OperatorRecord(Collector, Listener):
     def _turn(self) -> None:
         if threading.get_ident() != self._thread:  # a mark inside backward, on autograd's thread
             return
+        if self._why_not is not None:
+            self._abandon(self._why_not)
+            return
         self._end_stretch(is_kept=True)
         path = self._open[-1].path if self._open else "other"
         if self._profiler is None and path != "other" and self._may_be_a_pass(path):
@@ -176,7 +180,7 @@ class OperatorRecord(Collector, Listener):
             self._has_met_compiled_code = True
 
     def _listen(self, is_listening: bool) -> None:
-        if self._profiler is None or self._tracer is None or is_listening == self._is_listening:
+        if self._profiler is None or self._tracer is None or self._why_not or is_listening == self._is_listening:
             return
         self._is_listening = is_listening
         if is_listening:
@@ -205,22 +209,31 @@ class OperatorRecord(Collector, Listener):
             self._abandon(_OBSTACLES[obstacle])
 
     def _give_way(self) -> None:
-        if self._is_following and threading.get_ident() == self._thread:
+        if not self._is_following or threading.get_ident() != self._thread:
+            return
+        if self._profiler is not None:
             self._abandon("another torch profiler started")
+            self._profiler.stop()
+        else:
+            self._abandon("another torch profiler is running")
 
     def _abandon(self, reason: str) -> None:
-        self._why_not = reason
-        self._stop_following()
-        if self._profiler is not None:
-            self._profiler.stop()
+        """Inside a backward pass, the rest waits for the next phase."""
+        self._why_not = self._why_not or reason
+        if self._tracer is not None:
+            self._tracer.stop()
+        if not is_in_backward():
+            self._stop_following()
 
-    def _stop_following(self) -> None:
+    def _stop_following(self) -> list[list[Any]]:
+        """Put everything back, and return the profiler's events."""
         self.timeline.recorder.unlisten(self)
         _following.discard(self)
         self._is_following = self._is_listening = False
+        self._hooks.close()
         if self._tracer is not None:
             self._tracer.stop()
-        self._hooks.close()
+        return [] if self._profiler is None else self._profiler.stop()
 
     # The end of the step
 
@@ -229,7 +242,7 @@ class OperatorRecord(Collector, Listener):
             return
         if self._is_following and self not in self.timeline.recorder.listeners:
             self._abandon(_OBSTACLES["fault"])
-        if self._is_following:
+        if self._is_following and self._why_not is None and not is_in_backward():
             with self.timeline.own_work(), self.outside_peak(), _without_collection():
                 self._read(span)
         if self._profiler is not None or not self.is_wanted:
@@ -238,9 +251,7 @@ class OperatorRecord(Collector, Listener):
     def _read(self, span: Span) -> None:
         assert self._profiler is not None
         assert self._tracer is not None
-        nodes = self._tracer.nodes
-        self._stop_following()
-        threads = self._profiler.stop()
+        threads = self._stop_following()
         if sum(map(len, threads)) > 4 * _MOST_OPERATORS:  # each has two events, and lines have theirs
             self._why_not = _OBSTACLES["too large"]
             return
@@ -248,7 +259,7 @@ class OperatorRecord(Collector, Listener):
         if not recording.calls:
             self._why_not = "the step ran no operator on the training thread"
             return
-        work = StepWork(recording, nodes)
+        work = StepWork(recording, self._tracer.nodes)
         if self.device.kind != "cpu":
             work.estimate_device_times(self._flops_per_byte())
         else:
@@ -271,11 +282,9 @@ class OperatorRecord(Collector, Listener):
         self.wake_at = NEVER
         if self._is_following:
             self._abandon(_OBSTACLES["fault"] if self.failed else "the run ended in the step that is recorded")
-        if self._profiler is not None and self._tracer is not None:
-            self._tracer.stop()
-            self._profiler.stop()
-            if not is_in_backward():
-                self._profiler = self._tracer = None
+        if not self._is_following:
+            self._stop_following()  # a tracer that has stopped itself has yet to let go of the frames
+            self._profiler = self._tracer = None
 
     def stop(self, error: BaseException | None) -> None:
         self.give_up()

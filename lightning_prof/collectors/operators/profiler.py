@@ -54,6 +54,7 @@ class HostProfiler:
         self._notes: list[Note] = []
         self._is_listening = True
         self._may_be_on = True
+        self._has_come_back = False
         config = ProfilerConfig(ProfilerState.CPU, True, False, False, False, False, _ExperimentalConfig())
         _autograd._enable_profiler_legacy(config)
 
@@ -82,13 +83,18 @@ class HostProfiler:
         return around(enter, before, after)
 
     def stop(self) -> list[list[Any]]:
-        """Return each thread's events. After a stop inside a backward pass, call it again once that has ended."""
+        """Return each thread's events.
+
+        Autograd puts the thread's state back after each node, and with it this profiler. So stop inside a backward pass
+        only where that cannot wait, and stop again after it.
+        """
         if not self._may_be_on or not _is_on():
             return []
-        # Autograd puts the thread's state back as it returns, and with it this profiler.
-        self._may_be_on = is_in_backward()
         self.listen(True)
         threads: list[list[Any]] = _autograd._disable_profiler_legacy()
+        if self._has_come_back:  # torch has forgotten its callback, which would corrupt the next profiler's state
+            _autograd._clear_callbacks()
+        self._may_be_on = self._has_come_back = is_in_backward()
         return threads
 
     def read(self, threads: Iterable[list[Any]]) -> Recording:
