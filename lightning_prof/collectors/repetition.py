@@ -1,11 +1,14 @@
 """Work that a step does more often than it must: forward passes that are run again, and gradients that are shared."""
 
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from traceback import walk_stack
 from typing import Any
 
 from lightning_prof._errors import Guard
+from lightning_prof._origins import FOUNDATIONS, library_of
 from lightning_prof._patches import between
 from lightning_prof.collectors.base import NEVER, Collector, Section
 from lightning_prof.hooks.events import outside_dynamo
@@ -47,11 +50,16 @@ class CheckpointedSegments(Collector):
         if step != self._step:
             self._step, self._segments = step, 0
         self._segments += 1
-        if not clues.segments:
-            place = calling_place(self.user_paths())
-            if place is not None:
-                clues.segment_file, clues.segment_line, clues.segment_function = place.file, place.line, place.function
+        if self._segments == 1 and (step < self.timeline.warmup_steps or not clues.segments):
+            self._name_the_caller()  # in the first step, a library that runs the loop is not yet known
         clues.segments = max(clues.segments, self._segments)
+
+    def _name_the_caller(self) -> None:
+        clues, place = self._clues, calling_place(self.user_paths())
+        if place is not None:
+            clues.segment_file, clues.segment_line, clues.segment_function = place.file, place.line, place.function
+        libraries = (library_of(frame.f_code.co_filename) for frame, _ in walk_stack(sys._getframe()))
+        clues.segment_library = next((name for name in libraries if name not in FOUNDATIONS), None) or ""
 
     def stop(self, error: BaseException | None) -> None:
         self._hooks.close()

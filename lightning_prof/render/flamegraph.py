@@ -117,7 +117,7 @@ def _sampled_stacks(report: Report) -> Iterator[tuple[list[Place], float]]:
     for stack in samples.stacks[:_MAX_STACKS]:
         if stack.seconds > 0:
             phases = [Place("", 0, name) for name in stack.phase.split("/", _MAX_DEPTH)]
-            frames = [samples.frames[index] for index in stack.frames if 0 <= index < len(samples.frames)]
+            frames = samples.frames_of(stack)
             yield (phases + frames)[:_MAX_DEPTH], stack.seconds
 
 

@@ -46,6 +46,7 @@ class Clues:
 
     # Activation checkpointing
     segments: int = 0  # in a step
+    segment_library: str = ""  # that calls `checkpoint`, unless the user does
     segment_file: str = ""
     segment_line: int = 0
     segment_function: str = ""

@@ -85,3 +85,7 @@ class Samples:
     """The call stacks of the flame graph."""
     longest_collection: dict[str, float] = field(default_factory=dict)
     """The seconds of the longest garbage collection, under the phase in which it fell. A brief one is left out."""
+
+    def frames_of(self, stack: SampledStack) -> list[Place]:
+        """Outermost first."""
+        return [self.frames[index] for index in stack.frames if 0 <= index < len(self.frames)]

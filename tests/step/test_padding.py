@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from lightning_prof import ProfilerSuite
 from lightning_prof.analysis.findings import find
+from lightning_prof.collectors import system
 from lightning_prof.render.wording import step_facts
 from lightning_prof.tensors.batches import Lengths, lengths_in
 from tests import toys
@@ -99,9 +100,10 @@ def test_padding_to_a_fixed_width():
 
 def test_both_remedies_are_given_with_what_each_saves():
     [finding] = run(DataLoader(UNEVEN, 4, collate_fn=to_a_width)).findings
-    assert ("leaves out 66%" in finding.advice, "like length as well would leave out 90%" in finding.advice) == (
-        True,
-    ) * 2
+    assert (
+        "The 66% that lie past" in finding.evidence,
+        "like length as well would leave out 90%" in finding.advice,
+    ) == (True,) * 2
 
 
 def test_uneven_lengths():
@@ -161,3 +163,12 @@ def test_a_trainers_batch_is_read_before_it_goes_to_the_device(cuda):
     training, validation = DataLoader(EVEN, 4, collate_fn=to_a_width), DataLoader(EVEN, 4, collate_fn=to_the_longest)
     report = toys.profile(OnADevice(), train=training, val=validation, suite=ProfilerSuite(), val_check_interval=2)
     assert report.steps.padding_share == pytest.approx(0.9)
+
+
+def test_gains_multiply(monkeypatch):
+    monkeypatch.setattr(system, "emulated_types", lambda: ["bfloat16"])
+    report = run(DataLoader(EVEN, 4, collate_fn=to_a_width))
+    report.internal["clues.precision"] = "bf16-mixed"
+    precision, padding = find(report)
+    assert (precision.seconds_lost, padding.seconds_lost) == pytest.approx((1.11, 0.89 * 1.11))
+    assert "take about 1.98 s (82% of the run). With the other findings mended, 988 ms of that" in padding.evidence

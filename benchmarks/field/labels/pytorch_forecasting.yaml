@@ -2,7 +2,7 @@ library: PyTorch Forecasting
 remedies:
   cache_samples: Keeps each window after its first use.
   workers: Loads the training batches in two persistent workers.
-waste: [workers]
+waste: [cache_samples]
 findings:
   - kind: input_bound
     matches: Try num_workers

@@ -7,3 +7,9 @@ findings:
   - kind: memory_leak
     label: "false"
     why: The growth dies away, from about 9 MB a step in the first 20 steps to about 1 MB a step between steps 80 and 120.
+  - kind: precision
+    remedy: fp32
+    why: The processor emulates bf16.
+  - kind: recompute
+    remedy: keep_activations
+    why: The activations take a small part of the spare memory.

@@ -45,6 +45,8 @@ if __name__ == "__main__":
     command += " --train.epochs 3 --train.lr_warmup_steps 5 --out_dir out"
     if truth.remedy("larger_micro_batch"):
         command += " --train.micro_batch_size 8"
+    if truth.remedy("fp32"):
+        command += " --precision 32-true"
     if truth.remedy("persistent_workers"):
         json_data.DataLoader = functools.partial(json_data.DataLoader, persistent_workers=True)
 

@@ -28,6 +28,8 @@ model = LlamaForCausalLM(
 )
 
 options = {}
+if truth.remedy("fp32"):
+    options["bf16"] = False
 if truth.remedy("precompute_reference"):
     options["precompute_ref_log_probs"] = True
 if truth.remedy("keep_activations"):

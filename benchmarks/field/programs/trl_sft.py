@@ -17,6 +17,8 @@ model = LlamaForCausalLM(
 )
 
 options = {}
+if truth.remedy("fp32"):
+    options["bf16"] = False
 if truth.remedy("group_by_length"):
     options["train_sampling_strategy"] = "group_by_length"
 if truth.remedy("keep_activations"):

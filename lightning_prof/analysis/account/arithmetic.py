@@ -1,16 +1,24 @@
-"""The rows that hold the model's own arithmetic, in which the findings about waste inside a step have their cost."""
+"""The rows that hold the model's own arithmetic, in which the findings about waste inside a step have their cost.
+
+Their remedies multiply: with half the padding gone, recomputing costs half as much. So each is judged by its whole
+cost, and gains only its share of what the earlier ones have left.
+"""
 
 from lightning_prof._phases import is_in_a_pass
+from lightning_prof._units import duration
 from lightning_prof.analysis.account.costs import Account, Costs
+from lightning_prof.report.findings import Finding
 
 BACKWARD = "gradient/backward"
-_SCALE_ALL_ARITHMETIC = ("padding", "recompute")
+_INSIDE_THE_STEP = ("precision", "padding", "recompute", "slow_operator", "graph_break")
+_NOTABLY_LESS = 0.9
 
 
 def arithmetic(account: Account) -> Costs:
-    """Those of forward and backward that are still unclaimed: on a GPU, the time in which it was at work."""
+    """Those of forward and backward that no other kind of finding has: on a GPU, the time in which it was at work."""
     report = account.report
-    costs = account.unclaimed().where(lambda cost: is_in_a_pass(cost.phase, report.stage))
+    costs = account.costs.where(lambda cost: cost.finding is None or cost.finding.kind in _INSIDE_THE_STEP)
+    costs = costs.where(lambda cost: cost.pattern != "once" and is_in_a_pass(cost.phase, report.stage))
     if account.has_idle_time:
         return costs.caused_by("device")
     if report.system.device not in ("cpu", None) and report.timeline == "host" and not report.settings.sync_device:
@@ -19,9 +27,17 @@ def arithmetic(account: Account) -> Costs:
     return costs.where(lambda cost: cost.cause == "device" or cost.kind in (None, "arithmetic"))
 
 
-def unclaimed_share(account: Account) -> float:
-    """What the earlier findings have left of the passes. Gains multiply, so a later one has only this share."""
-    passes = account.costs.where(lambda cost: is_in_a_pass(cost.phase, account.report.stage))
-    claimed = passes.where(lambda cost: cost.finding is not None and cost.finding.kind in _SCALE_ALL_ARITHMETIC)
-    left_s = arithmetic(account).seconds
-    return left_s / (left_s + claimed.seconds) if left_s > 0 else 0.0
+def take_part_of(account: Account, costs: Costs, seconds: float, shortened_by: tuple[str, ...]) -> Costs:
+    """Split off what is left of `seconds` of these rows, once the findings of those kinds are mended."""
+    left = costs.where(lambda cost: cost.finding is None)
+    mended = costs.where(lambda cost: cost.finding is not None and cost.finding.kind in shortened_by)
+    if left.seconds <= 0:
+        return Costs()
+    return account.reassign(seconds * left.seconds / (left.seconds + mended.seconds), [left])
+
+
+def claim_part(account: Account, part: Costs, finding: Finding, seconds: float) -> Finding:
+    """`seconds` is the cost that the finding's evidence gives."""
+    if part.seconds < _NOTABLY_LESS * seconds:
+        finding.evidence += f" With the other findings mended, {duration(part.seconds)} of that is left to gain."
+    return account.claim(part, finding)

@@ -63,10 +63,10 @@ RULES: tuple[Callable[[Account], Iterable[Finding]], ...] = (
     # The rest of the step
     lines.hot_line,
     phases.optimizer_bound,
-    # Inside the model's arithmetic. The first two shorten all of it, and the others then have less to gain
+    # Inside the model's arithmetic
+    precision.precision,
     padding.padding,
     spare_memory.recompute,
-    precision.precision,
     operators.slow_operator,
     compilation.graph_break,
     spare_memory.small_batch,

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from lightning_prof._origins import library_of
 from lightning_prof._units import counted, duration, line_name
 from lightning_prof.analysis import thresholds
-from lightning_prof.analysis.account.arithmetic import arithmetic
+from lightning_prof.analysis.account.arithmetic import arithmetic, claim_part, take_part_of
 from lightning_prof.analysis.account.costs import Account, Costs
 from lightning_prof.analysis.account.hotspots import hotspot_of
 from lightning_prof.analysis.findings.gpu import launch_costs
@@ -105,7 +105,7 @@ def graph_break(account: Account) -> Iterator[Finding]:
     place = (cause and cause.place) or (eager and eager.place) or None
     finding = Finding("graph_break", "gradient/forward", evidence=evidence, place=place)
     finding.advice = sentences(*advice) or "TORCH_LOGS=graph_breaks shows why."
-    yield account.claim(account.reassign(seconds, [costs]), finding)
+    yield claim_part(account, take_part_of(account, costs, seconds, ("precision", "padding")), finding, seconds)
 
 
 def _likeliest_cause(compiled: Compile) -> tuple[EagerFunction | None, GraphBreak | None]:

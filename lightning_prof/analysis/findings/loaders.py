@@ -18,7 +18,7 @@ from lightning_prof.analysis.findings.wording import calls_of, sentences, what_i
 from lightning_prof.report.clues import Clues
 from lightning_prof.report.findings import Change, Finding
 from lightning_prof.report.schema import Report
-from lightning_prof.report.shares import cpus_of_a_rank, lines_in, seconds_in, steady_total
+from lightning_prof.report.shares import cpus_of_a_rank, lines_in, seconds_in, steady_total, timeline_seconds
 from lightning_prof.report.system import DatasetFacts
 
 _FIRST_WORKERS = 4  # the number to begin with
@@ -143,6 +143,8 @@ def _same_in_each_epoch(report: Report, loader: Loader, seconds: float) -> Itera
     if passes < 2 or loader.workers or loader.dataset.changing or loader.dataset.is_unsplit_stream:
         return
     gain_s = seconds * (1 - 1 / passes)
+    if gain_s < thresholds.LEAST_SHARE * timeline_seconds(report.phases):  # it may not be possible, so it must be large
+        return
     yield Advice(
         "Each epoch makes the same samples anew, and workers would gain little here. If they fit in memory, cache "
         "them, or the whole batches, before any random augmentation.",

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from lightning_prof._phases import STAGE_PHASE
 from lightning_prof._units import duration, line_name, shape_name
 from lightning_prof.analysis import thresholds
-from lightning_prof.analysis.account.arithmetic import BACKWARD, arithmetic, unclaimed_share
+from lightning_prof.analysis.account.arithmetic import BACKWARD, arithmetic, claim_part, take_part_of
 from lightning_prof.analysis.account.costs import Account, Costs
 from lightning_prof.analysis.findings.advice import add_gain
 from lightning_prof.analysis.findings.wording import an_estimate, sentences
@@ -52,6 +52,7 @@ _CAUSES = {
         0.5,
     ),
 }
+_SHORTEN_EVERY_OPERATOR = ("padding", "recompute")
 _SPARSE_EMBEDDING = (
     "Give the embedding sparse=True, and update it with SparseAdam, Adagrad or SGD, with no weight decay. A row then "
     "changes only in the steps that use it."
@@ -62,19 +63,17 @@ def slow_operator(account: Account) -> Iterator[Finding]:
     report = account.report
     if report.operators is None:
         return
-    share = unclaimed_share(account)
     for slow in report.operators.slow:
         cause = _CAUSES.get(slow.cause)
         if cause is None:
             continue
-        seconds = min(share * (slow.forward_s + slow.backward_s), arithmetic(account).seconds)
+        seconds = min(slow.forward_s + slow.backward_s, arithmetic(account).seconds)
         same_remedy = _finding_about_dense_updates(account) if slow.operator == "aten::embedding" else None
         if same_remedy is not None and account.takes(seconds, thresholds.LEAST_SHARE / 2):
             same_remedy.evidence += f" Backward takes another {duration(seconds)} to fill its gradient."
-            add_gain(account, same_remedy, _rows_of(account, slow, share), seconds)
+            add_gain(account, same_remedy, _rows_of(account, slow), seconds)
         elif account.matters(cause.sure_share * seconds, account.steps):
-            costs = _rows_of(account, slow, share)
-            yield account.claim(costs, _finding(account, slow, cause, costs))
+            yield claim_part(account, _rows_of(account, slow), _finding(account, slow, cause, seconds), seconds)
 
 
 def _finding_about_dense_updates(account: Account) -> Finding | None:
@@ -85,20 +84,20 @@ def _finding_about_dense_updates(account: Account) -> Finding | None:
     return None
 
 
-def _rows_of(account: Account, slow: SlowOperator, share: float) -> Costs:
+def _rows_of(account: Account, slow: SlowOperator) -> Costs:
     costs = arithmetic(account)
     backward = costs.within(BACKWARD)
     forward = costs.where(lambda cost: cost not in backward)
-    rows = account.reassign(share * slow.backward_s, [backward])
-    return Costs(rows + account.reassign(share * slow.forward_s, [forward, backward]))
+    rows = take_part_of(account, backward, slow.backward_s, _SHORTEN_EVERY_OPERATOR)
+    return Costs(rows + take_part_of(account, forward, slow.forward_s, _SHORTEN_EVERY_OPERATOR))
 
 
-def _finding(account: Account, slow: SlowOperator, cause: _Cause, costs: Costs) -> Finding:
+def _finding(account: Account, slow: SlowOperator, cause: _Cause, seconds: float) -> Finding:
     report, name = account.report, slow.operator.removeprefix("aten::")
     where = name if slow.place is None else line_name(slow.place.file, slow.place.line)
     what = "the backward pass of " if not slow.forward_s else ""
     evidence = sentences(
-        f"{account.in_words(costs.seconds)} went to {what}{where}.",
+        f"{account.in_words(seconds)} went to {what}{where}.",
         cause.why.format(name=name, shape=shape_name(slow.shape), calls=f"{slow.calls:,}"),
         an_estimate(report.operators is not None and report.operators.is_estimate),
     )

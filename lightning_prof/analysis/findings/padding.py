@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from lightning_prof._phases import STAGE_PHASE
 from lightning_prof._units import amount, duration
 from lightning_prof.analysis import thresholds
-from lightning_prof.analysis.account.arithmetic import arithmetic
+from lightning_prof.analysis.account.arithmetic import arithmetic, claim_part, take_part_of
 from lightning_prof.analysis.account.costs import Account
 from lightning_prof.analysis.findings.wording import is_run_by_transformers, sentences
 from lightning_prof.report.clues import Clues
@@ -34,25 +34,26 @@ def padding(account: Account) -> Iterator[Finding]:
     evidence = (
         f"{share:.0%} of the batches' positions are padding, and a sample has {amount(clues.mean_length)} tokens."
     )
-    grouping = f"would leave out {by_grouping:.0%} of the positions, about {duration(scaling_s * by_grouping)}"
     if is_too_wide:
         evidence = sentences(evidence, _who_pads_to_a_width(clues))
-        advice = (
-            f"{_trimming(report, clues)} That leaves out {by_trimming:.0%} of the positions, about "
-            f"{account.in_words(gain_s)}."
-        )
+        evidence += f" The {by_trimming:.0%} that lie past their batch's longest sample"
+        advice = _trimming(report, clues)
         if by_grouping - by_trimming >= thresholds.LEAST_FIXED_PADDING * (1 - by_trimming):
-            advice += f" Batching samples of like length as well {grouping}."
+            advice += (
+                f" Batching samples of like length as well would leave out {by_grouping:.0%} of the positions, about "
+                f"{duration(scaling_s * by_grouping)}."
+            )
         if report.compile is not None:
             advice += " Compiled code needs few shapes, so round the width up to a multiple of 64."
     else:
-        evidence += f" Their lengths differ, and {clues.collator or 'the loader'} pads each batch to its longest."
-        advice = (
-            f"{_grouping(report)} That leaves out {by_grouping:.0%} of the positions, about "
-            f"{account.in_words(gain_s)}. It changes which samples meet in a batch."
+        evidence += (
+            f" Their lengths differ, and {clues.collator or 'the loader'} pads each batch to its longest. The "
+            f"{by_grouping:.0%} that batches of like lengths would not have"
         )
+        advice = f"{_grouping(report)} That changes which samples meet in a batch."
+    evidence += f" take about {account.in_words(gain_s)}."
     finding = Finding("padding", STAGE_PHASE[report.stage], evidence=evidence, advice=advice, place=clues.padding_place)
-    yield account.claim(account.reassign(gain_s, [costs]), finding)
+    yield claim_part(account, take_part_of(account, costs, gain_s, ("precision",)), finding, gain_s)
 
 
 def _who_pads_to_a_width(clues: Clues) -> str:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from lightning_prof._origins import library_of
-from lightning_prof._phases import top_of
+from lightning_prof._phases import is_within, top_of
 from lightning_prof.report.findings import Finding
 from lightning_prof.report.lines import Place, Samples
 from lightning_prof.report.schema import Report
@@ -16,16 +16,14 @@ def lead_with_the_users_line(finding: Finding, report: Report) -> None:
     if library is None:
         return
     samples = report.samples or Samples()
-    seconds: dict[Place, float] = defaultdict(float)
+    seconds: dict[tuple[bool, Place], float] = defaultdict(float)  # by whether it is in the finding's own phase
     for stack in samples.stacks:
-        if top_of(stack.phase) != top_of(finding.phase or stack.phase):
-            continue
-        frames = [samples.frames[index] for index in stack.frames if 0 <= index < len(samples.frames)]
-        caller = _users_call_of(library, frames)
-        if caller is not None:
-            seconds[caller] += stack.seconds
+        phase = finding.phase or stack.phase
+        caller = _users_call_of(library, samples.frames_of(stack))
+        if caller is not None and top_of(stack.phase) == top_of(phase):
+            seconds[is_within(stack.phase, phase), caller] += stack.seconds
     if seconds:
-        finding.place = max(seconds, key=seconds.__getitem__)
+        _, finding.place = max(seconds, key=lambda key: (key[0], seconds[key]))
 
 
 def _users_call_of(library: str, frames: Iterable[Place]) -> Place | None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from lightning_prof._phases import STAGE_PHASE
 from lightning_prof.analysis import thresholds
-from lightning_prof.analysis.account.arithmetic import arithmetic, unclaimed_share
+from lightning_prof.analysis.account.arithmetic import arithmetic
 from lightning_prof.analysis.account.costs import Account
 from lightning_prof.analysis.findings.wording import an_estimate, is_run_by_transformers, sentences
 from lightning_prof.hardware.gpus import find_gpu
@@ -24,18 +24,17 @@ def precision(account: Account) -> Iterator[Finding]:
 
 
 def _seconds_of_products(account: Account, dtype: str) -> float:
-    """Of the time that is still unclaimed."""
-    report, left_s = account.report, arithmetic(account).seconds
+    report, passes_s = account.report, arithmetic(account).seconds
     if report.operators is not None:
-        return min(unclaimed_share(account) * report.operators.product_s.get(dtype, 0.0), left_s)
+        return min(report.operators.product_s.get(dtype, 0.0), passes_s)
     if _TYPES.get(Clues.of(report).precision.partition("-")[0]) != dtype:
         return 0.0
     if report.system.device != "cpu" and (report.system.parameters or 0) < thresholds.LEAST_WEIGHTS_FOR_PRECISION:
         return 0.0
     if report.steps.mfu is not None and report.steps.mean_s and report.system.device != "cpu":
         at_the_peak_s = report.steps.mfu * report.steps.mean_s * account.steps
-        return min(unclaimed_share(account) * at_the_peak_s / thresholds.USUAL_SHARE_OF_THE_PEAK, left_s)
-    return thresholds.USUAL_SHARE_OF_PRODUCTS * left_s
+        return min(at_the_peak_s / thresholds.USUAL_SHARE_OF_THE_PEAK, passes_s)
+    return thresholds.USUAL_SHARE_OF_PRODUCTS * passes_s
 
 
 def _emulated(account: Account) -> Iterator[Finding]:
@@ -49,7 +48,7 @@ def _emulated(account: Account) -> Iterator[Finding]:
             f"took {account.in_words(seconds)}.",
             an_estimate(report.operators is None),
         )
-        advice = "Compute in float32 on this machine: leave out autocast, and any cast of the model."
+        advice = "Compute in float32 on this machine: turn off autocast or mixed precision, and any cast of the model."
         if report.system.loop == "trainer" and not (report.system.precision or "").startswith("32"):
             advice = 'Set precision="32-true" on this machine.'
         elif is_run_by_transformers(report):

@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator
 
-from lightning_prof._origins import library_of
 from lightning_prof._units import counted, duration, size
 from lightning_prof.analysis import thresholds
-from lightning_prof.analysis.account.arithmetic import BACKWARD, arithmetic, unclaimed_share
+from lightning_prof.analysis.account.arithmetic import BACKWARD, arithmetic, claim_part, take_part_of
 from lightning_prof.analysis.account.costs import Account
 from lightning_prof.analysis.findings.gpu import launch_costs
 from lightning_prof.analysis.findings.wording import an_estimate, sentences
@@ -37,23 +36,23 @@ def recompute(account: Account) -> Iterator[Finding]:
         an_estimate(report.system.device != "cpu"),
         f"That saves at most {size(most_bytes)}, and {size(memory.headroom_bytes)} is spare.",
     )
-    place = clues.segment_place
     advice = "Call the layers directly, without checkpoint(). The results stay the same."
-    if place is not None and library_of(place.file) == "transformers":
+    if clues.segment_library == "transformers":
         advice = (
             "Set activation_checkpointing=False (gradient_checkpointing in older versions) in the training arguments, "
             "or call the model's gradient_checkpointing_disable(). TRL turns it on by default."
         )
-    elif place is None or library_of(place.file) is not None:
-        advice = "Turn the model's activation checkpointing off. The results stay the same."
-    finding = Finding("recompute", BACKWARD, evidence=evidence, advice=advice, place=place)
-    yield account.claim(account.reassign(seconds, [arithmetic(account).within(BACKWARD)]), finding)
+    elif clues.segment_library:
+        advice = f"Turn off the activation checkpointing of {clues.segment_library}. The results stay the same."
+    finding = Finding("recompute", BACKWARD, evidence=evidence, advice=advice, place=clues.segment_place)
+    part = take_part_of(account, arithmetic(account).within(BACKWARD), seconds, ("precision", "padding"))
+    yield claim_part(account, part, finding, seconds)
 
 
 def _recomputing_seconds(account: Account, clues: Clues) -> float:
     report, costs = account.report, arithmetic(account)
     if report.system.device == "cpu":
-        return min(unclaimed_share(account) * clues.recomputed_s, costs.within(BACKWARD).seconds)
+        return min(clues.recomputed_s, costs.within(BACKWARD).seconds)
     if _FORWARD not in report.phases or report.phases[_FORWARD].total_s <= 0:
         return 0.0
     # The device does again what it did in forward. The host's time there says how much of that is checkpointed.

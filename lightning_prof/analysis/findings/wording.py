@@ -58,7 +58,7 @@ def library_behind(report: Report, path: str) -> str:
     seconds: dict[str, float] = defaultdict(float)
     for stack in samples.stacks:
         if is_within(stack.phase, path):
-            frames = [samples.frames[index] for index in stack.frames if 0 <= index < len(samples.frames)]
+            frames = samples.frames_of(stack)
             seconds[frames[-1].function if frames else ""] += stack.seconds
     call = max(seconds, key=seconds.__getitem__, default="")
     if "." in call and seconds[call] > max(sum(seconds.values()) / 2, seconds_in(report.phases, path) / 3):
