@@ -147,7 +147,7 @@ MANY_CALLS_OF_A_LINE = 4
 # Over fewer positions than this, the scores are no larger than the queries, and fusing gains nothing.
 LEAST_LENGTH_OF_ATTENTION = 64
 # No operator takes longer than this for each element, with page faults and random numbers.
-MOST_SECONDS_PER_ELEMENT = 30e-9
+MOST_SECONDS_PER_ELEMENT = 20e-9
 # Fused attention still computes the softmax, though in the cache, and so is sure to save only this share of it.
 GAIN_OF_FUSED_ATTENTION = 0.5
 
@@ -177,6 +177,8 @@ LEAST_SHARE_FROM_LENGTHS = 0.5
 
 # Of the time in the code that was given to torch.compile. With less outside its graphs, the breaks are harmless.
 MUCH_UNCOMPILED = 1 / 3
+# Compiled code still does the products, and seldom saves more than this share.
+GAIN_OF_COMPILING = 0.5
 
 # Batches
 

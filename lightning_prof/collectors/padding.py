@@ -39,10 +39,11 @@ class Padding(Collector):
     counts_own_tokens: bool  # whether `tokens_fn` is given, which may or may not count padding
     _looks: list[_Look] = field(default_factory=list)
     _tokens: list[int] = field(default_factory=list)  # of each batch that was looked at, with a mask or not
-    _pool: list[Lengths] = field(default_factory=list)  # the first batches' first masks
+    _pool: list[Lengths] = field(default_factory=list)  # one mask of each of the first batches
     _widths: set[int] = field(default_factory=set)
     _clues: Clues = field(default_factory=Clues)
     _misses: int = 0
+    _are_counted: bool = True  # whether the masks' positions are those of `tokens_per_s`
 
     def count_batch(self, batch: Any, span: Span) -> None:
         self.batch_on_host(batch)
@@ -53,7 +54,8 @@ class Padding(Collector):
         self.wake_at = step + steps
         masks = lengths_in(batch)
         positions = sum(mask.width * len(mask.lengths) for mask in masks)
-        tokens = positions or count_tokens(batch)
+        counted = count_tokens(batch)
+        tokens = positions or counted
         if tokens:
             self._tokens.append(tokens)
         else:
@@ -66,9 +68,11 @@ class Padding(Collector):
             self._name_the_collator()
         real = sum(sum(mask.lengths) for mask in masks)
         self._looks.append(_Look(steps, real, positions, sum(max(mask.lengths) * len(mask.lengths) for mask in masks)))
-        self._widths.add(masks[0].width)
-        if len(self._pool) * len(masks[0].lengths) < _POOLED_LENGTHS:
-            self._pool.append(masks[0])
+        self._are_counted &= positions == counted
+        most_padded = max(masks, key=lambda mask: mask.width * len(mask.lengths) - sum(mask.lengths))
+        self._widths.add(most_padded.width)
+        if len(self._pool) * len(most_padded.lengths) < _POOLED_LENGTHS:
+            self._pool.append(most_padded)
 
     def _name_the_collator(self) -> None:
         loader = next(iter(self.loaders()), None)
@@ -102,7 +106,7 @@ class Padding(Collector):
         if len(self._widths) == 1 and len(looks) > 1:
             clues.fixed_width = next(iter(self._widths))
         per_s = None
-        if times.steps.tokens_per_s and not self.counts_own_tokens:
+        if times.steps.tokens_per_s and self._are_counted and not self.counts_own_tokens:
             per_s = times.steps.tokens_per_s * real / positions
         elif times.steps.mean_s:
             per_s = real / sum(look.steps for look in looks) / times.steps.mean_s

@@ -70,7 +70,8 @@ class PolicyWatch(Listener):
     def start(self) -> None:
         if self not in self._recorder.listeners and not self.has_given_way:
             self._recorder.listen(self)
-            giving_way = bound(COMPILATIONS, wrapping(between(self._compilation_begins)))
+            # The hook waits for a call after the last rollout too, and Dynamo would trace it.
+            giving_way = bound(COMPILATIONS, wrapping(between(self._remove_hook)))
             self._hooks.enter_context(installed(giving_way, self._guard))
             self._set_hook()
 
@@ -78,10 +79,6 @@ class PolicyWatch(Listener):
         self._recorder.unlisten(self)
         self._remove_hook()
         self._hooks.close()
-
-    def _compilation_begins(self) -> None:
-        """The hook waits for a call after the last rollout too, and Dynamo would trace it."""
-        self._remove_hook()
 
     def left(self, node: Node) -> None:
         self._set_hook()

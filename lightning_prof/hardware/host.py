@@ -86,6 +86,12 @@ def free_heap_bytes() -> int:
     return int(_mallinfo().fordblks)
 
 
+def release_free_heap() -> None:
+    """Give that memory back to the system."""
+    if _mallinfo is not None:
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 class WorkerReading(NamedTuple):
     private: int  # what it holds alone; what it shares with this process is in this process's own
     anonymous: int  # its resident memory, shared or not, without mapped files

@@ -127,6 +127,7 @@ FOREIGN_NAMES: dict[str, list[str]] = {
         *_in("torch._C._autograd:", "_enable_record_function", "_clear_callbacks", "_get_sequence_nr"),
         *_in("torch._C._profiler:", "ActiveProfilerType", "ProfilerConfig", "ProfilerState", "_ExperimentalConfig"),
         "torch._C._profiler:_RecordFunctionFast",
+        *_files("torch", "nested", "nn.modules.transformer", "nn.modules.conv", "nn.modules.linear"),
         "torch._C:_FunctionBase._sequence_nr",
         *_in("torch:ops.aten.", "_softmax", "_addmm_activation", "_reshape_alias"),
         *_in("torch:ops.aten._scaled_dot_product_", "flash_attention_for_cpu", "cudnn_attention"),

@@ -30,7 +30,7 @@ class SlowOperator:
     """An operator whose cost is out of proportion to what it does for the model."""
 
     cause: str
-    """`dense_gradient`, `many_slices`, `many_writes`, `attention`, `broadcast` or `slow_backward`."""
+    """What is wasteful, such as `dense_gradient`, `many_slices` or `attention`."""
     operator: str = ""
     """The operator's name."""
     place: Place | None = None

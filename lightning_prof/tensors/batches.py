@@ -5,7 +5,7 @@ from collections import UserDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from operator import length_hint
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from lightning_prof._inert import attribute_of, attributes_of, items_of
 _MAX_DEPTH = 6
 _MAX_PARTS = 32
 _TOKEN_KEYS = ("input_ids", "decoder_input_ids")
+_IGNORED_LABEL = -100
 _LARGEST_MASK = 2**22
 
 
@@ -202,14 +203,25 @@ class Lengths(NamedTuple):
     lengths: list[int]
 
 
-def lengths_in(batch: Any, depth: int = 0) -> list[Lengths]:
+def lengths_in(batch: Any) -> list[Lengths]:
     """Those of each padding mask of a batch that is on the host."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():  # a mode of the user's would hear of it
+        return _lengths_in(batch, 0)
+
+
+def _lengths_in(batch: Any, depth: int) -> list[Lengths]:
     if issubclass(type(batch), Tensor):
         return []
     entries = _entries(batch)
     named = {} if entries is None else {key: value for key, value in dict.items(entries) if type(key) is str}
     masks = [mask for key, mask in named.items() if key.endswith("attention_mask") and _may_be_a_mask(mask)]
     if masks:
+        labels = named.get("labels")
+        # A decoder's positions have no mask of their own, but their labels show which are padding.
+        if _may_be_a_mask(labels) and all(labels.shape != mask.shape for mask in masks):
+            is_real = labels != _IGNORED_LABEL
+            if not labels.is_floating_point() and ("decoder_input_ids" in named or not bool(is_real.all())):
+                masks.append(is_real)
         # A packed batch numbers its documents here.
         return [Lengths(mask.shape[1], mask.count_nonzero(1).tolist()) for mask in masks]
     parts = list(_parts(batch))
@@ -220,10 +232,10 @@ def lengths_in(batch: Any, depth: int = 0) -> list[Lengths]:
             return [Lengths(mask.shape[1], real.sum(1).tolist())]
     if depth >= 2:
         return []
-    return [lengths for part in parts for lengths in lengths_in(part, depth + 1)]
+    return [lengths for part in parts for lengths in _lengths_in(part, depth + 1)]
 
 
-def _may_be_a_mask(value: Any) -> bool:
+def _may_be_a_mask(value: Any) -> TypeGuard[Tensor]:
     if type(value) is not Tensor or not value.is_cpu or value.is_nested or value.layout is not torch.strided:
         return False
     return value.dim() == 2 and 0 < value.numel() <= _LARGEST_MASK and value.shape[1] > 1

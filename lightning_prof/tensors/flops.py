@@ -13,7 +13,7 @@ from torch.utils.flop_counter import flop_registry
 
 _HEAVY = re.compile(
     r"mm(_|$)|matmul|conv(?!ert)|attention|transformer|rnn|linear(?![123]d)|fft|[cp]dist|euclid"
-    r"|linalg_(?!vector_norm|cross|check)|cholesky|solve|ctc_loss"
+    r"|linalg_(?!vector_norm|cross|check)|cholesky|(?<!re)solve|ctc_loss"
 )
 _BOOKKEEPING = ("aten", "prim", "prims", "profiler", "c10d", "_c10d_functional", "fsdp", "inductor")
 

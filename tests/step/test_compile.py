@@ -117,4 +117,4 @@ def test_recompiling_up_to_the_limit():
     assert (again.count, again.place.line, again.reason.endswith("name == 'xx'")) == (5, line_of(guarded), True)
     assert (eager.place.function, eager.hit_limit, ".name == " in eager.reason) == ("guarded", True, True)
     [finding] = [finding for finding in with_samples(report, 0.7, 0.04) if finding.kind == "graph_break"]
-    assert ("limit" in finding.evidence, "dynamic=True" in finding.advice) == (True, True)
+    assert ("limit" in finding.evidence, "That text changes" in finding.advice) == (True, True)

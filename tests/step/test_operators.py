@@ -52,6 +52,34 @@ def stacked(parts, rows):
     return torch.stack(parts.layer(rows).unbind(1))
 
 
+def joined(parts, rows):
+    result = rows[:, :0]
+    for row in parts.layer(rows).split(1, 1):
+        result = torch.cat([result, row], 1)  # here
+    return result
+
+
+def densely_connected(parts, rows):
+    result = parts.layer(rows)
+    for _ in range(10):
+        result = torch.cat([result, result.mean(-1, keepdim=True)], -1)
+    return result
+
+
+def diagonal(parts, rows):
+    return torch.diag(parts.layer(rows[0]) @ rows[1].T)  # here
+
+
+def trace_of_a_product(parts, rows):
+    similarities = torch.mm(parts.layer(rows[0]), rows[1].T)
+    return similarities.trace()  # here
+
+
+def contrastive(parts, rows):
+    similarities = parts.layer(rows[0]) @ rows[1].T
+    return similarities.diag() - similarities.logsumexp(1)
+
+
 def attention_by_matmul(parts, rows):
     hidden = parts.layer(rows)
     scores = hidden @ hidden.transpose(1, 2) / 4
@@ -117,6 +145,9 @@ CASES = [
     (embedded, "dense_gradient", "Give the embedding sparse=True"),
     (sliced, "many_slices", "unbind"),
     (written, "many_writes", "torch.stack"),
+    (joined, "growing_join", "in a list"),
+    (diagonal, "diagonal", "matching rows"),
+    (trace_of_a_product, "diagonal", "matching rows"),
     (attention_by_matmul, "attention", "scaled_dot_product_attention"),
     (attention_by_einsum, "attention", "scaled_dot_product_attention"),
     (attention_with_its_weights, "attention", "need_weights=False"),
@@ -141,7 +172,18 @@ def test_a_cause_is_told_by_shapes_and_is_a_finding_once_it_costs_enough(functio
 
 @pytest.mark.parametrize(
     "function",
-    [sparse, unbound, stacked, attention_fused, short_attention, softmax_of_logits, by_cdist, additive_attention],
+    [
+        sparse,
+        unbound,
+        stacked,
+        attention_fused,
+        short_attention,
+        softmax_of_logits,
+        by_cdist,
+        additive_attention,
+        densely_connected,
+        contrastive,
+    ],
 )
 def test_a_healthy_twin_has_none(function):
     report = recorded(function)

@@ -172,3 +172,31 @@ def test_gains_multiply(monkeypatch):
     precision, padding = find(report)
     assert (precision.seconds_lost, padding.seconds_lost) == pytest.approx((1.11, 0.89 * 1.11))
     assert "take about 1.98 s (82% of the run). With the other findings mended, 988 ms of that" in padding.evidence
+
+
+@pytest.mark.parametrize("lengths", [[2, 2, 2, 2, 34, 34, 34, 34] * 20, EVEN], ids=["differing", "alike"])
+def test_lengths_are_named_as_the_cause_of_an_imbalance(lengths):
+    report = run(DataLoader(lengths, 4, collate_fn=to_the_longest))
+    report.system.world_size, report.imbalance_s = 2, 0.02
+    [finding] = find(report)
+    assert finding.kind == "imbalance"
+    assert ("differ in length" in finding.evidence) == (finding.place is not None) == (lengths is not EVEN)
+
+
+def test_a_decoders_padding_is_read_from_its_labels():
+    labels = torch.tensor([[4, -100, -100]] * 3)
+    assert lengths_in({"attention_mask": MASK, "labels": labels}) == [Lengths(4, [4, 2, 1]), Lengths(3, [1, 1, 1])]
+    assert len(lengths_in({"attention_mask": MASK, "labels": IDS.masked_fill(IDS < 7, -100)})) == 1  # a prompt's
+    assert len(lengths_in({"attention_mask": MASK, "labels": torch.ones(3, 7, dtype=torch.long)})) == 1  # classes
+
+
+def test_longer_batches_are_named_as_the_cause_of_a_straggler():
+    reports = []
+    for rank, length in enumerate((10, 40)):
+        model = nn.Embedding(2, 2)
+        loader = DataLoader([length] * 160, 4, collate_fn=to_the_longest)
+        report = train(model, lambda batch, model=model: model(batch["input_ids"]).sum(), loader, length, 50 - length)
+        report.rank, report.system.world_size = rank, 2
+        reports.append(report)
+    [finding] = toys.merged_from(*reports).findings
+    assert (finding.kind, "160 tokens, where the others have 40" in finding.evidence) == ("straggler", True)

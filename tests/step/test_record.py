@@ -4,6 +4,7 @@ import cProfile
 import os
 import sys
 from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ from lightning_prof.collectors.operators import collector, tracer
 from lightning_prof.render.tables import line_table
 from lightning_prof.render.wording import gaps, step_facts
 from tests import toys
-from tests.processes import python
+from tests.processes import python, run_script
 from tests.step.programs import line_of, train, train_layer, wide
 
 pytestmark = pytest.mark.usefixtures("clock")
@@ -239,19 +240,33 @@ def test_the_weights_are_the_same(name):
     assert torch.equal(weights(True), weights(False))
 
 
+ODD_TENSORS = {
+    "plain": "rows",
+    "sparse": "rows.to_sparse() * 2",
+    "mkldnn": "rows.to_mkldnn().relu()",
+    "nested": "torch.nested.nested_tensor([rows, rows]) * 2",
+    "encoder": "encoder(rows[None].expand(2, 3, 4), src_key_padding_mask=torch.eye(3)[1:].cumsum(1).bool())",
+    "jagged": "torch.nested.nested_tensor([rows, rows], layout=torch.jagged) * 2",
+}
+
+
 @pytest.mark.slow
-def test_it_prints_nothing():
-    with open("train.py", "w") as file:
-        file.write(
-            "import torch\n"
-            "model = torch.nn.Linear(4, 4)\n"
-            "optimizer = torch.optim.SGD(model.parameters())\n"
-            "for rows in torch.utils.data.DataLoader(torch.ones(10, 4)):\n"
-            "    model(rows).sum().backward()\n"
-            "    optimizer.step()\n"
-        )
-    result = python("-m", "lightning_prof", "run", "train.py", cold=True)
-    assert (result.stderr, "FLOP/s" in result.stdout) == ("", True)
+@pytest.mark.parametrize("kind", ODD_TENSORS)
+def test_it_prints_nothing(kind):
+    Path("train.py").write_text(
+        "import torch, warnings\n"
+        "warnings.filterwarnings('ignore', 'The PyTorch API of nested')\n"
+        "model = torch.nn.Linear(4, 4)\n"
+        "layer = torch.nn.TransformerEncoderLayer(4, 2, 4, batch_first=True)\n"
+        "encoder = torch.nn.TransformerEncoder(layer, 1).eval().requires_grad_(False)\n"
+        "optimizer = torch.optim.SGD(model.parameters())\n"
+        "for rows in torch.utils.data.DataLoader(torch.ones(10, 4)):\n"
+        f"    {ODD_TENSORS[kind]}\n"
+        "    model(rows).sum().backward()\n"
+        "    optimizer.step()\n"
+    )
+    result = python("-m", "lightning_prof", "run", "train.py")
+    assert (result.stderr, "FLOP/s" in result.stdout) == ("", kind in ("plain", "sparse", "mkldnn"))
 
 
 @pytest.mark.parametrize("start", range(1, 5))
@@ -360,3 +375,33 @@ def test_compiled_code_is_compiled_once_and_never_traced(first_call, is_asked):
 
     report = train(model, loss_of, [torch.ones(2, 4)] * 6, each_step=steps.append, record_operators=is_asked)
     assert (graphs, report.steps.flops_per_step, report.operators is not None) == ([None], None, bool(is_asked))
+
+
+def test_a_product_that_raises_and_is_caught_counts_nothing():
+    model = nn.Linear(8, 8)
+
+    def loss_of(rows):
+        with pytest.raises(RuntimeError):
+            rows @ torch.ones(3, 3)
+        return model(rows).sum()
+
+    assert train(model, loss_of, [torch.ones(4, 8)] * 5).steps.flops_per_step == 2 * (2 * 4 * 8 * 8)
+
+
+SLICING = """
+import psutil, torch, lightning_prof
+weight, most = torch.nn.Parameter(torch.ones(128, 150, 128)), []
+weight.register_hook(lambda gradient: most.append(psutil.Process().memory_info().rss))
+optimizer = torch.optim.SGD([weight])
+with lightning_prof.profile(optimizer=optimizer) as run:
+    for _ in run.steps(range(4)):
+        sum(weight[:, time].sum() for time in range(150)).backward()
+        optimizer.step()
+print(run.report.operators.step, (most[2] - most[1]) // weight.nbytes)
+"""
+
+
+@pytest.mark.slow
+def test_its_events_do_not_keep_large_blocks_from_being_used_again():
+    step, more_tensors = map(int, run_script(SLICING).stdout.split()[-2:])
+    assert (step, more_tensors < 30) == (2, True)

@@ -38,8 +38,9 @@ def checkpoint_bound(account: Account) -> Iterator[Finding]:
     intervals = report.settings.checkpoint_intervals
     if intervals:
         evidence += f" The interval is {' and '.join(intervals)}."
-    if Clues.of(report).checkpoint_bytes:
-        evidence += f" One holds {size(Clues.of(report).checkpoint_bytes)}."
+    checkpoint_bytes = Clues.of(report).checkpoint_bytes
+    if checkpoint_bytes:
+        evidence += f" One holds {size(checkpoint_bytes)}."
     yield phase_finding(account, costs, "checkpoint_bound", "checkpoint", evidence, advice)
 
 

@@ -47,14 +47,20 @@ def recompile(account: Account) -> Iterator[Finding]:
     )
     reason = (worst.reason or "").partition("  #")[0].strip()  # an older report has the guard's line after it
     evidence += f", because: {reason}." if reason else "."
-    advice = f"{_FIXED_VALUES} TORCH_LOGS=recompiles shows each cause."
-    if "['lr']" in reason:
-        advice = "Give the optimizer its learning rate as a tensor, as in lr=torch.tensor(1e-3)."
+    advice = f"{_advice_on_a_guard(reason)} TORCH_LOGS=recompiles shows each cause."
     place, hotspot = worst.place or _definition_of(worst.function), hotspot_of(costs)
     if hotspot is not None and place is not None and library_of(place.file) is not None:
         place = hotspot.place
     finding = Finding("recompile", costs.largest_phase(), evidence=evidence, advice=advice, place=place)
     yield account.claim(costs, finding)
+
+
+def _advice_on_a_guard(reason: str) -> str:
+    if "['lr']" in reason:
+        return "Give the optimizer its learning rate as a tensor, as in lr=torch.tensor(1e-3)."
+    if re.search(r"== ['\"]", reason):
+        return "That text changes. Read it outside the compiled code, and pass in what depends on it as a tensor."
+    return _FIXED_VALUES
 
 
 def _definition_of(function: str) -> Place | None:
@@ -99,13 +105,17 @@ def graph_break(account: Account) -> Iterator[Finding]:
             f" {eager.place.function} was compiled until Dynamo's limit, for {duration(eager.seconds)}, and now runs "
             f"eagerly. The last guard that failed was: {eager.reason}."
         )
-        advice.append("" if cause is not None else _FIXED_VALUES)
+        advice.append("" if cause is not None else _advice_on_a_guard(eager.reason))
     elif eager is not None:
         evidence += f" Dynamo has given up on all of {eager.place.function}, which runs eagerly."
-    place = (cause and cause.place) or (eager and eager.place) or None
+    place = None if cause is None else cause.place
+    if place is None and eager is not None:  # as in `recompile`, so that the two become one finding
+        guards = (entry.place for entry in account.report.recompiles if _definition_of(entry.function) == eager.place)
+        place = next(guards, None) or eager.place
     finding = Finding("graph_break", "gradient/forward", evidence=evidence, place=place)
     finding.advice = sentences(*advice) or "TORCH_LOGS=graph_breaks shows why."
-    yield claim_part(account, take_part_of(account, costs, seconds, ("precision", "padding")), finding, seconds)
+    gain_s = thresholds.GAIN_OF_COMPILING * seconds
+    yield claim_part(account, take_part_of(account, costs, gain_s, ("precision", "padding")), finding, gain_s)
 
 
 def _likeliest_cause(compiled: Compile) -> tuple[EagerFunction | None, GraphBreak | None]:

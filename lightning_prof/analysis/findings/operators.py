@@ -37,6 +37,14 @@ _CAUSES = {
         "It writes into a {shape} tensor {calls} times in a step, and the backward pass of each copies all of it.",
         "Keep the pieces in a list, and join them once with torch.stack or torch.cat.",
     ),
+    "growing_join": _Cause(
+        "It joins a piece to a tensor {calls} times in a step, up to {shape}, and each time copies all the others.",
+        "Keep the pieces in a list, and join them once, after the loop.",
+    ),
+    "diagonal": _Cause(
+        "A product computes all of a {shape} tensor, of which only the diagonal is read.",
+        "Multiply the matching rows and sum them, as in (a * b).sum(-1).",
+    ),
     "attention": _Cause(
         "Attention is written out, so its {shape} scores are stored and gone over several times.",
         "Use F.scaled_dot_product_attention, which never stores them.",
@@ -96,6 +104,8 @@ def _finding(account: Account, slow: SlowOperator, cause: _Cause, seconds: float
     report, name = account.report, slow.operator.removeprefix("aten::")
     where = name if slow.place is None else line_name(slow.place.file, slow.place.line)
     what = "the backward pass of " if not slow.forward_s else ""
+    if slow.cause in ("attention", "broadcast", "diagonal"):  # these may take several lines
+        what = "the formula around "
     evidence = sentences(
         f"{account.in_words(seconds)} went to {what}{where}.",
         cause.why.format(name=name, shape=shape_name(slow.shape), calls=f"{slow.calls:,}"),

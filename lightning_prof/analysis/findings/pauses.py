@@ -81,8 +81,9 @@ def _stall_advice(report: Report, path: str, found: Stall, period: int | None, h
     if path == "gradient/data" and loader.workers:
         looking = "Make that line cheaper" if found.place else "Look for slow samples or reads in the dataset"
         return Advice(f"A loader worker was late. {looking}, or hide the delays with a higher prefetch_factor.")
-    if specific_advice(report, hotspot):
-        return Advice(specific_advice(report, hotspot))
+    remedy = specific_advice(report, hotspot)
+    if remedy:
+        return Advice(remedy)
     if report.system.loop == "plain" and path in ("gradient/forward", "other") and period:
         return Advice(
             "If these steps collect episodes, evaluate or save, file that work apart: mark it with phase(), or give "

@@ -117,5 +117,5 @@ def optimizer_bound(account: Account) -> Iterator[Finding]:
             f" Most weights are in embeddings, above all the layer {settings.dense_embedding!r}. Every row is updated, "
             "even if no sample of the batch uses it."
         )
-        finding.advice = sentences(_SPARSE_ADVICE, finding.advice)
+        finding.advice = sentences(_SPARSE_ADVICE, finding.advice.replace("Give", "Or give", 1))
     yield account.claim(costs, finding, gain_s)

@@ -49,11 +49,18 @@ def straggler(account: Account) -> Iterator[Finding]:
         f"{path}. They wait {account.in_words(costs.seconds)} for it, which shows as their backward and rank_wait."
     )
     hotspot, throttling = hotspot_of(extra), _throttling(account.report, rank)
+    longer = _longer_batches(account.report, rank)
     if "/data" in path:
         finding.advice = f"Check rank {rank}'s disk, CPUs and share of the data."
     elif throttling:
         finding.evidence += f" {throttling}"
         finding.advice = f"Check the cooling and the power limit of rank {rank}'s GPU, or leave that GPU out."
+        hotspot = None
+    elif longer:
+        finding.evidence += f" {longer}"
+        finding.advice = (
+            "Give all ranks batches of like length: shuffle before sharding, or group the samples by length."
+        )
         hotspot = None
     else:
         finding.advice = (
@@ -63,6 +70,16 @@ def straggler(account: Account) -> Iterator[Finding]:
         finding.evidence = sentences(finding.evidence, f"The time goes to {name_of(hotspot)}.", what_it_does(hotspot))
         finding.place = hotspot.place
     yield account.claim(costs, finding)
+
+
+def _longer_batches(report: Report, slow_rank: int | None) -> str:
+    """A sentence, which is empty unless that rank's batches have clearly more tokens than the others'."""
+    tokens = {rank.rank: (rank.steps.tokens_per_s or 0.0) * (rank.steps.mean_s or 0.0) for rank in report.ranks}
+    own = 0.0 if slow_rank is None else tokens.pop(slow_rank, 0.0)
+    usual = median(tokens.values()) if tokens else 0.0
+    if usual <= 0 or own < (1 + thresholds.LEAST_SHARE) * usual:
+        return ""
+    return f"Its batches are longer: {own:,.0f} tokens, where the others have {usual:,.0f}."
 
 
 def _throttling(report: Report, slow_rank: int | None) -> str:

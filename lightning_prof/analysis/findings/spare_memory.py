@@ -6,6 +6,7 @@ from lightning_prof._units import counted, duration, size
 from lightning_prof.analysis import thresholds
 from lightning_prof.analysis.account.arithmetic import BACKWARD, arithmetic, claim_part, take_part_of
 from lightning_prof.analysis.account.costs import Account
+from lightning_prof.analysis.account.hotspots import hotspot_of, place_of
 from lightning_prof.analysis.findings.gpu import launch_costs
 from lightning_prof.analysis.findings.wording import an_estimate, sentences
 from lightning_prof.report.clues import Clues
@@ -111,5 +112,5 @@ def needless_all_reduces(account: Account) -> Iterator[Finding]:
         f"Run forward and backward under {manner} for all but an update's last micro-batch, or use a larger batch with "
         "less accumulation. Either keeps the update the same."
     )
-    finding = Finding("small_batch", BACKWARD, evidence=evidence, advice=advice)
+    finding = Finding("small_batch", BACKWARD, evidence=evidence, advice=advice, place=place_of(hotspot_of(costs)))
     yield account.claim(account.reassign(seconds, [costs]), finding)

@@ -5,7 +5,7 @@ One step's times are noisy. So a cause is told by shapes, and the times only say
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import zip_longest
+from itertools import chain, pairwise, zip_longest
 from math import prod
 
 from lightning_prof.analysis import thresholds
@@ -20,7 +20,7 @@ _NEARBY = 16  # the operators of one formula lie within so many of each other
 def slow_operators(operations: Sequence[Operation]) -> list[SlowOperator]:
     """One for each line and cause."""
     found: dict[tuple[str, Place | None, str], SlowOperator] = {}
-    for one in (*_whole_gradients(operations), *_written_out(operations)):
+    for one in chain.from_iterable(find(operations) for find in _BY_SHAPES):
         total = found.setdefault((one.cause, one.place, one.operator), one)
         if total is not one:
             total.calls += 1
@@ -38,9 +38,20 @@ def slow_operators(operations: Sequence[Operation]) -> list[SlowOperator]:
     return slow + [one for one in _slow_backwards(operations) if one.place not in explained]
 
 
-def _plausible(seconds: float, shape: Shape) -> float:
-    """Any more than the passes over such a tensor can take was a hiccup of the machine."""
-    return min(seconds, thresholds.MOST_SECONDS_PER_ELEMENT * prod(shape))
+def _plausible(seconds: float, shape: Shape, calls: Iterable[Call]) -> float:
+    """Any more than these calls' passes over such a tensor can take was a hiccup of the machine."""
+    passes = sum(inner.name not in names.VIEWS for call in calls for inner in call.tree())
+    return min(seconds, thresholds.MOST_SECONDS_PER_ELEMENT * prod(shape) * max(passes, 1))
+
+
+def _slow_operator(cause: str, call: Call, shape: Shape, parts: Sequence[Operation]) -> SlowOperator:
+    """One whose cost is all that of the `parts`."""
+    slow = SlowOperator(cause, call.name, call.place, list(shape))
+    for part in parts:
+        is_a_product = any(products_in([part.call]))  # its time grows with more than the size of its result
+        slow.forward_s += part.forward_s if is_a_product else _plausible(part.forward_s, shape, [part.call])
+        slow.backward_s += part.backward_s if is_a_product else _plausible(part.backward_s, shape, part.backward_calls)
+    return slow
 
 
 def _whole_gradients(operations: Iterable[Operation]) -> Iterator[SlowOperator]:
@@ -58,7 +69,7 @@ def _whole_gradients(operations: Iterable[Operation]) -> Iterator[SlowOperator]:
         else:
             continue
         if prod(whole) >= thresholds.OUT_OF_PROPORTION * prod(part):
-            backward_s = _plausible(operation.backward_s, whole)
+            backward_s = _plausible(operation.backward_s, whole, operation.backward_calls)
             yield SlowOperator(cause, call.name, call.place, list(whole), backward_s=backward_s)
 
 
@@ -82,36 +93,66 @@ def _written_out(operations: Sequence[Operation]) -> Iterator[SlowOperator]:
         after = operations[position + 1 : position + _NEARBY]
         if call.name in names.SOFTMAX and _is_attention(call.shapes[0], before, after):
             cause, shape = "attention", call.shapes[0]
-            parts = [other for other in (*before, *after) if other.call.name not in names.BATCHED_PRODUCTS]
+            parts = [other for other in (*before, *after) if other.call.name not in names.CALLED_PRODUCTS]
         elif _is_reduced_broadcast(call, after):
             cause, shape, parts = "broadcast", _broadcast(*call.shapes[:2]), list(after)
         else:
             continue
         parts = [operation, *(other for other in parts if shape in other.call.shapes and other not in counted)]
         counted.update(parts)
-        forward_s = sum(_plausible(part.forward_s, shape) for part in parts)
-        backward_s = sum(_plausible(part.backward_s, shape) for part in parts)
-        yield SlowOperator(cause, call.name, call.place, list(shape), forward_s=forward_s, backward_s=backward_s)
+        yield _slow_operator(cause, call, shape, parts)
+
+
+def _unused_products(operations: Sequence[Operation]) -> Iterator[SlowOperator]:
+    """A product of every pair of rows, of which only the diagonal is read."""
+    for position, operation in enumerate(operations[1:], 1):
+        call, product = operation.call, operations[position - 1]
+        if call.name not in names.DIAGONALS or not call.shapes or len(call.shapes[0]) < 2:
+            continue
+        shape, after = call.shapes[0], operations[position + 1 : position + _NEARBY]
+        is_read_again = any(shape in other.call.shapes for other in after)
+        if not is_read_again and shape[-1] >= thresholds.OUT_OF_PROPORTION and _makes(product, shape):
+            yield _slow_operator("diagonal", call, shape, [product, operation])
+
+
+def _growing_joins(operations: Sequence[Operation]) -> Iterator[SlowOperator]:
+    """A line whose every `cat` gives a larger tensor than its last has copied all that came before."""
+    lines: dict[Place, list[Operation]] = defaultdict(list)
+    for operation in operations:
+        if operation.call.name in names.JOINS and operation.nodes and operation.call.place is not None:
+            lines[operation.call.place].append(operation)
+    for joins in lines.values():
+        shapes = [_incoming_gradient(join.nodes[0]) for join in joins]
+        if len(joins) < thresholds.OUT_OF_PROPORTION or any(
+            prod(one) >= prod(later) for one, later in pairwise(shapes)
+        ):
+            continue
+        # A DenseNet's layers grow so too, but each reads all that it joins.
+        if not any(shapes[len(shapes) // 2] in other.call.shapes for other in operations):
+            slow = _slow_operator("growing_join", joins[0].call, shapes[-1], joins)
+            slow.calls = len(joins)
+            yield slow
 
 
 def _is_attention(scores: Shape, before: Iterable[Operation], after: Iterable[Operation]) -> bool:
     """A product makes the scores, and another takes their softmax."""
     if len(scores) < 3 or min(scores[-2:]) < thresholds.LEAST_LENGTH_OF_ATTENTION:
         return False
-    is_made = is_used = False
-    for product in _batched_products(before):
-        tensors = [shape for shape in product.shapes if shape]
-        if len(tensors) >= 2:
-            left, right = tensors[-2:]
-            is_made |= prod(left[:-1]) * right[-1] == prod(scores)
-    for product in _batched_products(after):
-        is_used |= prod(scores) in map(prod, product.shapes)
-    return is_made and is_used
+    if not any(_makes(operation, scores) for operation in before):
+        return False
+    users = products_in(operation.call for operation in after if operation.call.name in names.CALLED_PRODUCTS)
+    return any(prod(scores) in map(prod, product.shapes) for product in users)
 
 
-def _batched_products(operations: Iterable[Operation]) -> list[Call]:
-    calls = [operation.call for operation in operations if operation.call.name in names.BATCHED_PRODUCTS]
-    return list(products_in(calls))
+def _makes(operation: Operation, shape: Shape) -> bool:
+    """Whether it is a product whose result has the size of this shape."""
+    if operation.call.name not in names.CALLED_PRODUCTS:
+        return False
+    for product in products_in([operation.call]):
+        tensors = [tensor for tensor in product.shapes if tensor]
+        if len(tensors) >= 2 and prod(tensors[-2][:-1]) * tensors[-1][-1] == prod(shape):
+            return True
+    return False
 
 
 def _broadcast(left: Shape, right: Shape) -> Shape:
@@ -156,3 +197,6 @@ def _slow_backwards(operations: Iterable[Operation]) -> Iterator[SlowOperator]:
             shape = list(max(call.shapes, key=prod, default=()))
             calls = sum(operation.call.name == call.name for operation in group)
             yield SlowOperator("slow_backward", call.name, place, shape, calls, backward_s=backward_s - 2 * forward_s)
+
+
+_BY_SHAPES = (_whole_gradients, _written_out, _unused_products, _growing_joins)

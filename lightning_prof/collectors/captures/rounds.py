@@ -9,7 +9,7 @@ from itertools import compress
 from lightning_prof.recording.timeline import Timeline
 
 _LEAST_SHARE_OF_ROLLOUTS = 0.05  # below this, as for a sample that is generated now and then, the steps say more
-# A trace takes about 100 MB of memory for each second of small operators. A round of few steps is taken at any length.
+# A trace is kept in memory, and grows with its length. A round of few steps is taken at any length.
 _LONGEST_ROUND_S = 10.0
 _FEW_STEPS = 8
 

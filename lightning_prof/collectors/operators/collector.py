@@ -18,6 +18,7 @@ from lightning_prof.collectors.base import NEVER, Collector, Section
 from lightning_prof.collectors.captures.torch_profiler import ProfilerSlot, before_another_starts
 from lightning_prof.collectors.compilation import has_compiled
 from lightning_prof.collectors.flops import CountedStep, FlopsOfAStep
+from lightning_prof.collectors.operators.heap import releasing_free_memory
 from lightning_prof.collectors.operators.profiler import HostProfiler
 from lightning_prof.collectors.operators.tracer import JOB, LineTracer, Obstacle
 from lightning_prof.collectors.operators.work import StepWork, even_out_hiccups, recomputed_bytes
@@ -45,6 +46,7 @@ _ASK = "pass record_operators=True"
 _OBSTACLES: dict[Obstacle, str] = {
     "too large": "the step has too many operators or lines of Python",
     "compiled": f"the step runs compiled code; {_ASK}",
+    "nested": "the step has nested tensors, whose shapes torch's profiler cannot read",
     "fault": f"{JOB} failed",
 }
 
@@ -175,6 +177,7 @@ class OperatorRecord(Collector, Listener):
         profiler.listen(False)
         self._hooks = before_another_starts(self._give_way, self.guard)
         self._hooks.enter_context(installed(bound(RANGE_BEGINS, wrapping(profiler.leaving_out)), self.guard))
+        self._hooks.enter_context(releasing_free_memory())
         self._tracer = LineTracer(profiler, self.user_paths(), self.guard, self._meet)
         if sys.version_info < (3, 11) and has_compiled():  # the tracer could not tell where compiled code begins
             self._has_met_compiled_code = True

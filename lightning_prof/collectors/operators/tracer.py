@@ -25,10 +25,11 @@ JOB = "recording the operators"
 MOST_NODES = 6000  # of autograd's graph. A transformer's layer makes about a hundred
 _MOST_EVENTS = 150_000  # calls and lines of Python
 _LAYERS_WITH_A_PRODUCT = re.compile(r"torch.nn.modules.(conv|linear)\.py$")
+_NESTED_TENSORS = re.compile(r"torch.nested.")
 _NODES_WITH_A_PRODUCT = re.compile(r"[Mm]m|Convolution|Attention|Rnn")
 
-Obstacle = Literal["too large", "compiled", "fault"]
-_Role = Literal["users", "layer", "backward", "compiled", "other"]
+Obstacle = Literal["too large", "compiled", "nested", "fault"]
+_Role = Literal["users", "layer", "backward", "compiled", "nested", "encoder", "other"]
 _Tracer = Callable[[FrameType, str, Any], Any]
 
 
@@ -45,6 +46,11 @@ def type_name(dtype: torch.dtype) -> str:
 
 def is_our_tracer(function: object) -> bool:
     return type(getattr(function, "__self__", None)) is LineTracer
+
+
+def _may_nest_its_batch(arguments: dict[str, Any]) -> bool:
+    """Outside training, torch's encoder leaves a batch's padding out in that way."""
+    return not arguments["self"].training and arguments["src_key_padding_mask"] is not None
 
 
 class LineTracer:
@@ -116,6 +122,10 @@ class LineTracer:
             return "compiled"
         if code.co_name == "forward" and _LAYERS_WITH_A_PRODUCT.search(file):
             return "layer"
+        if _NESTED_TENSORS.search(file):
+            return "nested"
+        if getattr(code, "co_qualname", "") == "TransformerEncoder.forward":
+            return "encoder"
         return "other"
 
     # Python calls the next three, and an error in one of them would be the program's.
@@ -158,6 +168,8 @@ class LineTracer:
             self._meets("too large")
         elif role == "compiled":  # it has yet to switch Dynamo on, which would compile this very function
             self._meets("compiled")
+        elif role == "nested" or (role == "encoder" and _may_nest_its_batch(frame.f_locals)):
+            self._meets("nested")  # the profiler would print a warning for each operator on one
         elif role == "backward":
             self._read_graph(frame.f_locals["t_outputs"])
         elif role == "users":

@@ -127,4 +127,7 @@ def _flops_by_shapes(name: str, shapes: Iterable[Shape]) -> int | None:
         args = [torch.empty(shape, device="meta") for shape in shapes][:positional]
         if not args or not args[0].dim() + args[1].dim():  # a nested tensor has no shape
             return None
-        return FlopTally().count(operator, args, {}, None)
+        try:
+            return FlopTally().count(operator, args, {}, None)
+        except (AssertionError, ValueError, IndexError):  # the shapes do not fit, so the call itself has raised
+            return 0
