@@ -21,7 +21,7 @@ LOG_EVERY_N_STEPS = 50  # as in a Trainer
 DEFAULT_WINDOW_STEPS = {"TraceCapture": 3, "NVTXWindow": 3, "CallGraph": 1}
 _Options = TypeVar("_Options", bound="Options")
 _DEFAULT_WARMUP_STEPS = 3
-_SET_BY_A_COMMAND = ("dirpath", "total_steps", "price_per_hour", "record_operators", "_experiment")
+_SET_BY_A_COMMAND = ("dirpath", "total_steps", "price_per_hour", "_experiment")
 
 
 def _count_from(least: int) -> Rule:
@@ -160,6 +160,9 @@ def without_second_set(requested: Sequence[_Options]) -> list[_Options]:
     for options in requested:
         for name in _SET_BY_A_COMMAND:
             setattr(options, name, first_given(added, name) or getattr(options, name))
+        for flags in added:
+            if flags.record_operators is not None:
+                options.record_operators = flags.record_operators
         options.ignore = _all_ignored([options, *added])
         options.detect_envs &= detects_envs(added)
     kept, kinds = list(own), {options._kind for options in own}

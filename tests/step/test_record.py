@@ -405,3 +405,19 @@ print(run.report.operators.step, (most[2] - most[1]) // weight.nbytes)
 def test_its_events_do_not_keep_large_blocks_from_being_used_again():
     step, more_tensors = map(int, run_script(SLICING).stdout.split()[-2:])
     assert (step, more_tensors < 30) == (2, True)
+
+
+OWN_SUITE = """
+from lightning_prof import ProfilerSuite
+from tests import toys
+suite = ProfilerSuite(record_operators={})
+toys.trainer(suite, limit_val_batches=0).fit(toys.Toy(), toys.loader())
+print(suite.report.operators is not None)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("flag", "own"), [("--record-operators", False), ("--no-record-operators", True)])
+def test_the_commands_flag_wins_over_the_scripts_option(flag, own):
+    Path("train.py").write_text(OWN_SUITE.format(own))
+    assert python("-m", "lightning_prof", "run", flag, "train.py").stdout.split()[-1] == str(not own)
