@@ -134,7 +134,7 @@ class Touching(Toy):
 
 def counted(module, *callbacks, **options):
     np.random.seed(0)
-    return profile(module, *callbacks, suite=StepTimer(count_flops=True), **options)
+    return profile(module, *callbacks, suite=StepTimer(count_flops=True, record_operators=False), **options)
 
 
 @pytest.mark.parametrize("error", [RuntimeError, MemoryError])
@@ -205,6 +205,13 @@ def test_state_of_too_many_objects_skips_the_pass():
     assert (len(module.transitions), "a list of over" in report.unmeasured["steps.flops_per_step"]) == (5010, True)
 
 
+@pytest.mark.usefixtures("small_limits")
+def test_the_record_gives_the_flops_where_the_pass_is_skipped():
+    module = Touching(lambda module: module.transitions.append(0), transitions=[(step, [step]) for step in range(5000)])
+    with one_warning("count_flops was skipped"):
+        assert profile(module, suite=StepTimer(count_flops=True)).steps.flops_per_step == TOY_FLOPS
+
+
 def test_what_a_step_reaches_through_the_trainer_is_a_copy():
     class Data(pl.LightningDataModule):
         def __init__(self):
@@ -252,7 +259,7 @@ def test_a_step_with_a_collective_skips_the_pass_on_every_rank(collective):
                 {collective}
                 return self.loss(batch)
 
-        suite = ProfilerSuite(count_flops=True, measure_phases=True)
+        suite = ProfilerSuite(count_flops=True, measure_phases=True, record_operators=False)
         trainer(suite, strategy="ddp_fork", devices=2, limit_val_batches=0).fit(Talking(), loader())
     """
     run_script(script)

@@ -107,7 +107,8 @@ def test_a_run_gets_everything_that_the_dashboard_shows(monkeypatch, capsys):
     wanted = panel_keys(json.loads(capsys.readouterr().out))
     assert len(wanted) > 25
     on_a_gpu = {key for key in (*media(everything()), *summary_of(everything())) if key.startswith("prof/run/gpu_")}
-    assert wanted - {key.partition(".")[0] for row in (*history, summary) for key in row} == on_a_gpu
+    of_other_runs = {*on_a_gpu, "prof/run/compile"}  # this one compiles nothing
+    assert wanted - {key.partition(".")[0] for row in (*history, summary) for key in row} == of_other_runs
 
     board = EventAccumulator(loggers[2].log_dir).Reload()
     assert [event.step for event in board.Scalars("prof/share/rollout")] == steps

@@ -217,12 +217,16 @@ class TrainerDriver:
     def _guarded(self, function: Callable[[], object]) -> Callable[[], object]:
         return partial(self._follow, function)
 
+    def _before_each_call(self, handler: Callable[[tuple[Any, ...], dict[str, Any]], None]) -> Decorator:
+        """`handler` gets the call's arguments."""
+        return lambda function: around(function, partial(self._follow, handler), lambda *_: None)
+
     def _attach_hooks(self) -> None:
         time_loggers(self._trainer.loggers, self._patches, self._guard)
         self._attach(hooks.CHECKPOINT)
-        self._wrap(hooks.CHECKPOINT_CONTENT, lambda save: around(save, self._checkpoint_begins, lambda *_: None))
+        self._wrap(hooks.CHECKPOINT_CONTENT, self._before_each_call(self._checkpoint_begins))
         if self.run.device.kind != "cpu":
-            self._wrap(hooks.BATCH_ON_HOST, lambda move: around(move, self._batch_on_host, lambda *_: None))
+            self._wrap(hooks.BATCH_ON_HOST, self._before_each_call(self._batch_on_host))
         if self._trainer.world_size > 1:
             self._attach(hooks.STRATEGY_COLLECTIVES)
         if self._stage == "fit":
@@ -248,7 +252,7 @@ class TrainerDriver:
             for optimizer in trainer.strategy._lightning_optimizers:
                 self._attach(hooks.MANUAL_ZERO_GRAD, optimizer)
         self._patches.on_undo(self._until_backward.undo)
-        reading = wrapping(lambda backward: around(backward, self._first_backward, lambda *_: None))
+        reading = wrapping(self._before_each_call(self._first_backward))
         attach_to(trainer, bound(hooks.FIRST_BACKWARD, reading), self._until_backward, self._guard)
         if any(is_a(logger, "WandbLogger") for logger in trainer.loggers):
             self._wrap(hooks.LOGGERS_ROW, between(self._guarded(self._join_row)))
