@@ -28,6 +28,8 @@ from lightning_prof.report.lines import Place
 from lightning_prof.sampler.places import calling_place
 from lightning_prof.tensors.batches import count_samples
 
+_CALLS_BETWEEN_STEPS = 16  # those of an update may come before the policy's
+
 
 class NetworkCall(NamedTuple):
     batch: int
@@ -63,25 +65,26 @@ class PolicyWatch(Listener):
         self._recorder, self._guard, self._user_paths, self._on_call = recorder, guard, user_paths, on_call
         self._counters = counters
         self._latest: NetworkCall | None = None
+        self._places_to_read = _CALLS_BETWEEN_STEPS
         self._hooks = ExitStack()
         self._hook: RemovableHandle | None = None
-        self._has_started = False
+        self._has_started = self._is_watching = False
         self.has_given_way = False  # to torch.compile
 
     def start(self) -> None:
         """Start, or go on after a pause."""
-        if self in self._recorder.listeners or self.has_given_way:
+        if self._is_watching or self.has_given_way:
             return
         if not self._has_started:
             self._has_started = True
             # The hook waits for a call after the last rollout too, and Dynamo would trace it.
-            giving_way = bound(COMPILATIONS, wrapping(between(self._remove_hook)))
+            giving_way = bound(COMPILATIONS, wrapping(between(self._wait_for_a_boundary)))
             self._hooks.enter_context(installed(giving_way, self._guard))
-        self._recorder.listen(self)
+        self._is_watching = True
         self._set_hook()
 
     def pause(self) -> None:
-        self._latest = None
+        self._latest, self._is_watching = None, False
         self._recorder.unlisten(self)
         self._remove_hook()
 
@@ -105,11 +108,14 @@ class PolicyWatch(Listener):
         chose_actions = call.at == self._recorder.last and (not call.has_gradients or call.batch <= envs)
         if not (call.is_in_rollout or chose_actions):
             return None
+        self._places_to_read = 0
         if is_counted:
             policy = self._counters.policy
             policy.calls += 1
             policy.samples += call.batch
             policy.place = call.place or policy.place
+            if policy.calls.bit_count() == 1:  # reading the stack is dear, so it is done ever more rarely
+                self._places_to_read = _CALLS_BETWEEN_STEPS
         return call
 
     @property
@@ -126,6 +132,13 @@ class PolicyWatch(Listener):
                 self.stop()
             else:
                 self._hook = register_module_forward_pre_hook(self._before_forward)
+                self._recorder.unlisten(self)
+
+    def _wait_for_a_boundary(self) -> None:
+        """A listener slows each boundary, so this is one only while its hook is off."""
+        if self._hook is not None:
+            self._remove_hook()
+            self._recorder.listen(self)
 
     def _remove_hook(self) -> None:
         hook, self._hook = self._hook, None
@@ -134,7 +147,7 @@ class PolicyWatch(Listener):
 
     def _before_forward(self, module: object, args: tuple[Any, ...]) -> None:
         if not is_dynamo_compiling() and this_thread.recorder is self._recorder and not _only_passes_on(module):
-            self._remove_hook()
+            self._wait_for_a_boundary()
             budget = self._recorder.budget
             spent_s, began = budget.spent_s, budget.clock()
             self._guard.call(self.job, self._note_call, args)
@@ -150,10 +163,10 @@ class PolicyWatch(Listener):
             self._set_hook()
         elif not (is_in_rollout and re.search(ORACLE_PATTERN, path)):
             self._on_call(batch)
-            # Reading the stack is dear, so it is done ever more rarely.
-            calls = self._counters.policy.calls
-            is_a_power_of_two = calls & (calls - 1) == 0
-            place = calling_place(self._user_paths()) if is_a_power_of_two else None
+            place = None
+            if self._places_to_read:
+                self._places_to_read -= 1
+                place = calling_place(self._user_paths())
             self._latest = NetworkCall(batch, self._recorder.last, torch.is_grad_enabled(), is_in_rollout, place)
 
 

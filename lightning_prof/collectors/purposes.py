@@ -2,9 +2,10 @@
 
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import lru_cache
-from types import CodeType, FrameType
+from traceback import walk_stack
+from types import CodeType
 
 from lightning_prof._origins import FOUNDATIONS, library_of
 from lightning_prof.sampler.stacks import read_stack
@@ -15,6 +16,7 @@ _PHASE_BY_NAME = {
     r"\b(eval|validat|test)\w*|^(val|valid)\b|^estimate loss$": "validation",  # the last is nanoGPT's
     r"\b(rollouts?|collect\w*|play\w*|selfplay|episodes?|trajector\w*)\b": "rollout",
 }
+_MOST_STACKS = 64
 
 
 @lru_cache(4096)
@@ -45,15 +47,14 @@ def _own_codes(codes: Iterable[CodeType]) -> list[CodeType]:
     return own
 
 
-def _frames() -> Iterator[FrameType]:
-    frame = sys._getframe().f_back  # a generator that held its own frame would keep its callers' alive
-    while frame is not None:  # `walk_stack` would work out each frame's line
-        yield frame
+def _stack() -> list[CodeType]:
+    """This thread's, innermost first. `walk_stack` would work out each frame's line."""
+    codes = []
+    frame = sys._getframe().f_back
+    while frame is not None:
+        codes.append(frame.f_code)
         frame = frame.f_back
-
-
-def _codes() -> list[CodeType]:
-    return _own_codes(frame.f_code for frame in _frames())
+    return codes
 
 
 class Purposes:
@@ -61,14 +62,24 @@ class Purposes:
 
     def __init__(self) -> None:
         self._around_training: list[CodeType] = []  # outermost first
+        # By the ids of a stack's codes, which are slow to hash. The codes are kept, so that no others get those ids.
+        self._answers: dict[tuple[int, ...], tuple[bool, list[CodeType]]] = {}
 
     def note_training(self) -> None:
         """Call this where the functions on the stack are known to hold the training."""
-        self._around_training = _codes()[::-1]
+        self._around_training = _own_codes(_stack())[::-1]
+        self._answers.clear()
 
     def is_evaluation(self) -> bool:
         """Whether this call runs in any function that is named as an evaluation."""
-        return self._has_an_evaluation(_codes())
+        stack = _stack()
+        key = tuple(map(id, stack))
+        answer = self._answers.get(key)
+        if answer is None:
+            if len(self._answers) >= _MOST_STACKS:
+                self._answers.clear()
+            answer = self._answers[key] = self._has_an_evaluation(_own_codes(stack)), stack
+        return answer[0]
 
     def waits_in_an_evaluation(self, thread: int) -> bool:
         """Whether the training thread waits for others in such a function, as for a pool that plays its episodes."""
@@ -93,12 +104,12 @@ class Purposes:
 
     def phase_of_model_calls(self) -> str:
         """The phase for repeated calls of a model that no update follows, one of which is being made."""
-        codes = self._beside_the_training(_codes())
+        codes = self._beside_the_training(_own_codes(_stack()))
         for code in codes:  # `evaluate` may call `play`, and `collect` may call a policy's `evaluate`
             path = _phase_of(code)
             if path is not None:
                 return path
-        modules = {frame.f_code: frame.f_globals.get("__name__") for frame in _frames()}
+        modules = {frame.f_code: frame.f_globals.get("__name__") for frame, _ in walk_stack(sys._getframe(1))}
         for code in codes:
             name = _name_for_a_mark(code, modules[code])
             if name is not None:

@@ -1,10 +1,11 @@
 """Files environments' steps and resets under `rollout`, with the policy's calls between them, and counts them."""
 
 import threading
+import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -29,6 +30,7 @@ from lightning_prof.report.schema import Report
 
 _LEAST_CALLS_FOR_CPU_TIME = 128  # the system counts it in ticks of 10 ms
 _LONGEST_NAME = 60
+_MOST_KNOWN = 4096
 _STEPS_OF_A_LONG_ROLLOUT = 16  # it hardly matters if the first of so many calls of the policy is missed
 _METHODS = ("step", "reset")
 _UNDIVIDED = {"rollout", *EVALUATION, *(f"{name}/rollout" for name in EVALUATION)}
@@ -48,6 +50,13 @@ class _Marks:
 
 
 _COLLECTING, _EVALUATING = _Marks("rollout"), _Marks("validation/rollout")
+
+
+class _Known(NamedTuple):
+    env: weakref.ref[Any]
+    size: int  # how many environments it steps at once
+    marks: _Marks  # those of its latest call
+
 
 # Its name, the environments that it is for, the phase that was opened for it, and the call that it is inside
 _Call = tuple[str, int, Mark | None, "_Call | None"]
@@ -88,7 +97,8 @@ class RolloutWatch(Collector):
         self._policy_batch = 0
         self._round_began_at: int | None = None
         self._round_steps = 0  # the updates' steps, in the round before the open one
-        self._env = (0, 0)  # the id of the latest environment, and how many it steps at once
+        self._known: dict[int, _Known] = {}  # by the id of the environment
+        self._size = 0  # of the environment of the latest call
         self._gaps = Gaps(timeline.recorder.budget)
         self._gap_began_at: float | None = None  # of a watched one, as long as only the policy has come in it
         self.unwatched_gap: float | None = None
@@ -137,7 +147,7 @@ class RolloutWatch(Collector):
             return True
         budget = recorder.budget
         spent_s, began = budget.spent_s, recorder.clock()
-        if outer is None and name == "step" and self.unwatched_gap == recorder.last and id(env) == self._env[0]:
+        if outer is None and name == "step" and self.unwatched_gap == recorder.last and self._goes_on(env):
             self._divide_the_gap()
         elif outer is None:
             self._guarded(self._file_what_came_before, name, env)
@@ -145,9 +155,17 @@ class RolloutWatch(Collector):
         mark = self._marks.calls[name] if not frame.is_marked or frame.node.path in _UNDIVIDED else None
         if mark is not None:
             recorder.enter(mark)
-        self._call = (name, self._env[1], mark, outer)
+        self._call = (name, self._size, mark, outer)
         budget.spent_s = spent_s + recorder.clock() - began
         return False
+
+    def _goes_on(self, env: object) -> bool:
+        """Whether its latest call was for the present purpose too. A loop may step many environments in turn."""
+        known = self._known.get(id(env))
+        if known is None or known.marks is not self._marks or known.env() is not env:
+            return False
+        self._size = known.size
+        return True
 
     def _call_ended(self, result: Any, error: BaseException | None) -> None:
         if self._call is None:  # a signal handler has raised as the call ended
@@ -211,9 +229,9 @@ class RolloutWatch(Collector):
 
     def _file_what_came_before(self, name: str, env: object) -> None:
         recorder = self._recorder
-        if name == "reset" or id(env) != self._env[0]:
-            self._env = (id(env), envs_in(env))
         self._choose_marks()
+        if name == "reset" or not self._goes_on(env):
+            self._get_to_know(env)
         if self.unwatched_gap == recorder.last == self._call_ended_at:
             if name == "step":
                 self._divide_the_gap()
@@ -224,13 +242,19 @@ class RolloutWatch(Collector):
         if name == "step" and not self._is_evaluating():
             self._step_calls += 1
             if self._step_calls >= 2 * self._looked_at:  # ever more rarely
-                self._look_at_the_environment(env, self._env[1] or self._envs)
+                self._look_at_the_environment(env, self._size or self._envs)
+
+    def _get_to_know(self, env: object) -> None:
+        if len(self._known) >= _MOST_KNOWN:
+            self._known.clear()
+        self._size = envs_in(env)
+        self._known[id(env)] = _Known(weakref.ref(env), self._size, self._marks)
 
     def _file_a_watched_gap(self, name: str) -> None:
         recorder, policy, began_at = self._recorder, self._policy, self._gap_began_at
         is_in_a_stretch = began_at is not None and recorder.last in (began_at, policy.latest_call_at)
         policy.start()
-        call = policy.take(self._env[1] or self._envs, not self._is_evaluating()) if name == "step" else None
+        call = policy.take(self._size or self._envs, not self._is_evaluating()) if name == "step" else None
         if call is not None:
             self._policy_batch = call.batch
         policy_s = 0.0

@@ -20,6 +20,15 @@ from lightning_prof.recording.recorder import EnvWatch, Shortcut, running
 _Ending = Callable[[Any, BaseException | None], object]
 _NOTHING = Shortcut(None, None)
 _MOST_WRAPPERS = 32
+# Each passes every call on once and keeps its flags, so the environment inside shows all that there is to see. They are
+# most of the layers around an environment, and a hook on each would cost more than all the rest of a step's watching.
+_PASSING_ON = (
+    "gymnasium.core.Wrapper",
+    "gymnasium.vector.vector_env.VectorWrapper",
+    "gymnasium.wrappers.common.OrderEnforcing",
+    "gymnasium.wrappers.common.PassiveEnvChecker",
+    "gymnasium.wrappers.common.RecordEpisodeStatistics",
+)
 _QUIETLY = Guard(is_silent=True)
 
 
@@ -84,7 +93,7 @@ def _watched(method: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _hook(target: str, method: str) -> Hook:
-    attach = wrapping_in_subclasses(or_shortcut(method, partial(_watched, method)))
+    attach = wrapping_in_subclasses(or_shortcut(method, partial(_watched, method)), left_out=_PASSING_ON)
     return Hook(target, attach, f"the phase `rollout/env_{method}`", "rollouts need a mark")
 
 

@@ -6,7 +6,7 @@ It imports nothing: a hook waits until the program has imported its module.
 import inspect
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -108,8 +108,11 @@ def replacing(value: object) -> Attach:
     return lambda patches, owner, name: patches.replace(owner, name, value)
 
 
-def wrapping_in_subclasses(decorate: Decorator) -> Attach:
-    """Wrap a method in its class and wherever a subclass overrides it, also in subclasses that are still to come."""
+def wrapping_in_subclasses(decorate: Decorator, left_out: Collection[str] = ()) -> Attach:
+    """Wrap a method in its class and wherever a subclass overrides it, also in subclasses that are still to come.
+
+    `left_out` has the full names of classes whose own method is not wrapped.
+    """
 
     def attach(patches: Patches, base: Any, name: str) -> None:
         seen: set[type] = set()
@@ -121,7 +124,8 @@ def wrapping_in_subclasses(decorate: Decorator) -> Attach:
             seen.add(kind)
             method = vars(kind).get(name)
             # A coroutine function returns before its work, and would no longer be known for one.
-            if isinstance(method, FunctionType) and not inspect.iscoroutinefunction(method):
+            is_ordinary = isinstance(method, FunctionType) and not inspect.iscoroutinefunction(method)
+            if is_ordinary and f"{kind.__module__}.{kind.__qualname__}" not in left_out:
                 patches.wrap_definition(kind, name, decorate)
             subclasses: list[type] = kind.__subclasses__()
             for subclass in subclasses:

@@ -2,6 +2,7 @@
 
 from functools import partial
 from random import Random
+from unittest.mock import Mock
 
 import gymnasium
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 import torch
 
 from lightning_prof import phase, profile
-from lightning_prof.collectors import policy
+from lightning_prof.collectors import policy, rollouts
 from lightning_prof.loops.plain import first_call
 from tests.toys import assert_sound, full_report, spend
 
@@ -125,6 +126,20 @@ def one_block_around_each_rollout(agent):
         agent.learn()
 
 
+def environments_in_turn(agent):
+    envs = [Corridor((length,)) for length in range(30, 40)]
+    for env in envs:
+        env.reset()
+    for round_number in range(30):
+        for _ in range(6):
+            for env in envs:
+                take_steps(agent, env, 1)
+        if round_number % 7 == 6:
+            evaluate(agent, envs[0])
+            envs[0].reset()
+        agent.learn()
+
+
 def run(loop, **options):
     agent = Agent()
     with profile(agent, agent.optimizer, record_operators=False, sample_stacks=False, **options) as profiled:
@@ -148,6 +163,7 @@ def share(report, path):
         evaluations_right_after_rollouts,
         an_update_after_every_fourth_step,
         one_block_around_each_rollout,
+        environments_in_turn,
     ],
 )
 def test_sampling_keeps_the_counts_and_the_shares(loop):
@@ -188,14 +204,14 @@ def test_a_policy_that_is_called_in_only_some_gaps():
 
 
 def test_few_of_the_updates_are_hooked(monkeypatch):
-    loop = partial(fixed_rollouts, rounds=20, updates=32)
-    hooks, register = [], first_call.register_module_forward_pre_hook
-    monkeypatch.setattr(first_call, "register_module_forward_pre_hook", lambda hook: hooks.append(1) or register(hook))
+    loop = partial(fixed_rollouts, rounds=40, updates=32)
+    hooked, note_call = [], first_call.FirstCallWatch.note_call
+    monkeypatch.setattr(first_call.FirstCallWatch, "note_call", lambda *args: hooked.append(1) or note_call(*args))
     run(loop, time_every_step=True)
-    when_exact = len(hooks)
-    hooks.clear()
+    assert len(hooked) == 40 * 32
+    hooked.clear()
     assert run(loop).steps.samples_per_step == 32
-    assert len(hooks) < when_exact / 5
+    assert len(hooked) < 40 * 32 / 5
 
 
 def test_few_of_the_policys_calls_are_hooked(monkeypatch):
@@ -206,6 +222,36 @@ def test_few_of_the_policys_calls_are_hooked(monkeypatch):
     hooks.clear()
     run(fixed_rollouts)
     assert len(hooks) < when_exact / 5
+
+
+def test_an_environment_is_asked_for_its_size_only_at_a_reset(monkeypatch):
+    monkeypatch.setattr(rollouts, "envs_in", Mock(wraps=rollouts.envs_in))
+    phases = run(environments_in_turn).phases
+    resets = phases["rollout/env_reset"].calls + phases["validation/rollout/env_reset"].calls
+    assert rollouts.envs_in.call_count == resets
+
+
+def test_a_vector_that_takes_the_place_of_a_smaller_one_is_counted_at_its_own_size():
+    def growing(agent):
+        for size in range(1, 6):
+            env = gymnasium.vector.VectorWrapper(gymnasium.vector.SyncVectorEnv([Corridor] * size))
+            env.reset()
+            for _ in range(100):
+                env.step([0] * size)
+            del env
+            agent.learn()
+
+    assert run(growing).counts["env_steps"].total == 100 * 15
+
+
+def test_the_policys_line_is_not_read_at_each_step_of_an_evaluation(monkeypatch):
+    def evaluating_first(agent):
+        evaluate(agent, Corridor((500,)))
+        fixed_rollouts(agent, rounds=2)
+
+    monkeypatch.setattr(policy, "calling_place", Mock(wraps=policy.calling_place))
+    assert run(evaluating_first, time_every_step=True).rollouts.policy_place.function == "act"
+    assert policy.calling_place.call_count < 16
 
 
 def test_a_pause_between_two_steps_is_the_rollouts_and_not_the_policys():
