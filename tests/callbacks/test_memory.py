@@ -460,3 +460,26 @@ def test_memory_that_the_allocator_keeps_is_told_from_a_leak(megabytes, frees, l
     advice = [finding.advice for finding in report.findings if finding.kind == "memory_leak"]
     assert [leak in text for text in advice] == ([True] if leak else [])
     assert any("the C allocator kept" in note for note in report.memory.notes) == (leak is None)
+
+
+NATIVE_GROWTH = """
+import ctypes, torch, lightning_prof
+libc = ctypes.CDLL(None)
+libc.malloc.restype = ctypes.c_void_p
+model = torch.nn.Linear(2, 2)
+batches = [torch.ones(2 + 37 * step % {shapes}, 2) for step in range(120)]
+with lightning_prof.profile(model) as run:
+    for batch in run.steps(batches):
+        model(batch).sum().backward()
+        ctypes.memset(libc.malloc(10**6), 1, 10**6)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="calls glibc")
+@pytest.mark.parametrize(("shapes", "is_a_leak"), [(80, False), (8, True)])
+def test_growth_on_a_cpu_is_a_leak_only_once_the_shapes_recur(shapes, is_a_leak):
+    run_script(NATIVE_GROWTH.format(shapes=shapes))
+    report = Report.load("profile")
+    assert any(finding.kind == "memory_leak" for finding in report.findings) == is_a_leak
+    assert any("oneDNN keeps a kernel" in note for note in report.memory.notes) != is_a_leak

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from lightning_prof._secrets import masked_text
 from lightning_prof.collectors.base import Collector
+from lightning_prof.collectors.memory.leaks import KERNELS_KEPT
 from lightning_prof.recording.timeline import Timeline
 from lightning_prof.report.memory import BatchShapes, Holder
 from lightning_prof.sampler.places import calling_place
@@ -36,6 +37,7 @@ class BatchWatch(Collector):
 
     timeline: Timeline
     user_paths: Callable[[], tuple[str, ...]]
+    sizes: set[int] = field(default_factory=set)  # the first different ones, in elements
     _recent: deque[_Batch] = field(default_factory=lambda: deque(maxlen=_REMEMBERED))
     _largest_forgotten: int = 0
     _fetches: int = 0
@@ -55,6 +57,8 @@ class BatchWatch(Collector):
             recent.append(recent[-1])
         else:
             recent.append(_Batch(sum(map(prod, shapes.values())), shapes))
+            if len(self.sizes) < KERNELS_KEPT:
+                self.sizes.add(recent[-1].elements)
         if self.timeline.steps_done != self._latest_step:
             if 0 < self._since_that_step < (self._fetched_together or _REMEMBERED):
                 self._fetched_together = self._since_that_step

@@ -21,6 +21,7 @@ from lightning_prof.collectors.memory.leaks import (
     explain_filling,
     explain_growth,
     explain_heap,
+    explain_new_shapes,
     explain_workers,
     keepers,
     largest_holders,
@@ -220,6 +221,8 @@ class MemoryBreakdown(Collector):
             memory.growing = [] if kept_batches is None else [kept_batches]
         if memory.growth_measure == "rss" and not memory.growing:
             explain_heap(memory, self.sampler.kept_by_allocator(self.timeline.warmup_steps))
+        if memory.growth_measure == "rss" and not memory.growing and self.tensor_device == "cpu":
+            explain_new_shapes(memory, len(self.batches.sizes), steps)
         filling = 0.0 if memory.growth_bytes_per_step else self.sampler.resident_growth(self.timeline.warmup_steps)
         if filling and inventories:
             explain_filling(memory, filling, inventories[-1])

@@ -11,6 +11,8 @@ from lightning_prof.collectors.memory.workers import Added
 from lightning_prof.report.memory import Holder, Memory
 
 HOLDERS_SHOWN = 6
+KERNELS_KEPT = 1024  # by oneDNN, which has at least one for each shape of input
+_STEPS_FOR_EACH_NEW_SHAPE = 4
 _MOSTLY_UNVIEWED = 0.9
 _TRANSFORMERS_OUTPUTS = ("EvalLoopContainer", "all_preds")  # by their class, or by their variable
 _FIGURE_BYTES = 1e6  # roughly what a figure takes beside its data and pixels; it is never reported
@@ -116,6 +118,21 @@ def explain_heap(memory: Memory, kept_bytes: int) -> None:
     elif kept_bytes:
         note = f"Memory grew because the C allocator kept {size(kept_bytes)} that had been freed."
         _clear_growth(memory, f"{note} If that goes on in a long run, set MALLOC_MMAP_THRESHOLD_=65536.")
+
+
+def explain_new_shapes(memory: Memory, sizes: int, steps: int) -> None:
+    """On a CPU, torch keeps a kernel for each shape that it meets. That ends once shapes recur or the cache is full."""
+    are_still_new = 1 < sizes < KERNELS_KEPT and steps <= _STEPS_FOR_EACH_NEW_SHAPE * sizes
+    if not are_still_new:
+        return
+    steps_until_full = (KERNELS_KEPT - sizes) * steps / sizes
+    if (memory.steps_until_limit or 0) > steps_until_full:
+        note = (
+            f"Memory grows by {size(memory.growth_bytes_per_step)} per step, with no owner, while the batches keep "
+            "changing shape. oneDNN keeps a kernel for each shape, up to ONEDNN_PRIMITIVE_CACHE_CAPACITY. Only a "
+            "longer run can tell that from a leak."
+        )
+        _clear_growth(memory, note)
 
 
 def _clear_growth(memory: Memory, note: str) -> None:
