@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from lightning_prof._units import amount, duration, line_name, size
 from lightning_prof.render.table import Column, Row, Table
-from lightning_prof.render.wording import window_name
+from lightning_prof.render.wording.names import window_name
 from lightning_prof.report.captures import Capture, Copies, Cost, Gpu, Kernel, Layer, Sync
 from lightning_prof.report.schema import Report
 

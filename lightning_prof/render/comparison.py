@@ -7,7 +7,7 @@ from lightning_prof._units import duration, printable, size
 from lightning_prof.analysis.comparison import Change, ChangedLine, Comparison
 from lightning_prof.render.phase_rows import phase_rows
 from lightning_prof.render.table import Column, Row, Table, Tone
-from lightning_prof.render.wording import line_label
+from lightning_prof.render.wording.names import line_label
 from lightning_prof.report.times import Phase
 
 _MAX_PHASES = 24

@@ -14,7 +14,8 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 from lightning_prof._phases import parent_of, top_of
 from lightning_prof._units import duration, printable, size
 from lightning_prof.render.phase_rows import phase_rows
-from lightning_prof.render.wording import iteration_name, memory_parts
+from lightning_prof.render.wording.memory import memory_parts
+from lightning_prof.render.wording.names import iteration_name
 from lightning_prof.report.schema import Report
 from lightning_prof.report.shares import timeline_seconds
 

@@ -5,9 +5,11 @@ import re
 from dataclasses import replace
 
 from lightning_prof._units import printable
-from lightning_prof.render import wording
 from lightning_prof.render.tables import phase_table
 from lightning_prof.render.tracker_keys import key_prefix
+from lightning_prof.render.wording.findings import finding_text, finding_title, ignored_findings, no_findings
+from lightning_prof.render.wording.names import place_name, source_at
+from lightning_prof.render.wording.run import troubles
 from lightning_prof.report.findings import Finding
 from lightning_prof.report.schema import Report
 
@@ -32,23 +34,23 @@ def _labelled(label: str, text: str) -> str:
 
 
 def _findings(report: Report) -> str:
-    paragraphs = [_labelled(name, text) for name, text in wording.troubles(report).items()]
+    paragraphs = [_labelled(name, text) for name, text in troubles(report).items()]
     for finding in report.findings:
         paragraphs += _finding(report, finding)
-    for remark in (wording.ignored_findings(report), wording.no_findings(report)):
+    for remark in (ignored_findings(report), no_findings(report)):
         if remark:
             paragraphs.append(remark)
     return "\n\n".join(paragraphs) or "The run was too short for findings."
 
 
 def _finding(report: Report, finding: Finding) -> list[str]:
-    paragraphs = [f"### {_as_text(wording.finding_title(finding))}"]
+    paragraphs = [f"### {_as_text(finding_title(finding))}"]
     if finding.place:
-        paragraphs.append(_labelled("Where", wording.place_name(finding.place)))
-        source = wording.source_at(report, finding.place)
+        paragraphs.append(_labelled("Where", place_name(finding.place)))
+        source = source_at(report, finding.place)
         if source:
             paragraphs.append(_labelled("Line", source))
-    return [*paragraphs, _labelled("Evidence", wording.finding_text(finding)), _labelled("Try", finding.advice)]
+    return [*paragraphs, _labelled("Evidence", finding_text(finding)), _labelled("Try", finding.advice)]
 
 
 def _phases(report: Report) -> str:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from lightning_prof._phases import STAGE_PHASE, TOP_LEVEL, leaf_of, parent_of, top_of
+from lightning_prof._phases import OWN_WORK, STAGE_PHASE, TOP_LEVEL, leaf_of, parent_of, top_of
 from lightning_prof.report.shares import timeline_seconds
 from lightning_prof.report.times import Phase
 
@@ -59,7 +59,17 @@ def main_phases(phases: dict[str, Phase], limit: int) -> dict[str, Phase]:
 
     notable = [path for path, phase in phases.items() if path in _COMPARED or phase.seconds >= least_s]
     ranked = sorted(notable, key=lambda path: (-interest(path), len(path)))
-    return {path: phases[path] for path in ranked[:limit]}
+    shown = {path: phases[path] for path in ranked[:limit]}
+    if _passes_for_the_users_hooks(shown, phases):
+        del shown["hooks"]
+    return shown
+
+
+def _passes_for_the_users_hooks(shown: dict[str, Phase], phases: dict[str, Phase]) -> bool:
+    """Whether the row `hooks` is mostly the profiler's own work, with no row under it to say so."""
+    if "hooks" not in shown or OWN_WORK not in phases or any(parent_of(path) == "hooks" for path in shown):
+        return False
+    return phases[OWN_WORK].seconds > phases["hooks"].seconds / 2
 
 
 def phase_rows(phases: dict[str, Phase], limit: int | None = None) -> list[PhaseRow]:

@@ -2,7 +2,7 @@
 
 from lightning_prof._units import counted, size
 from lightning_prof.render.table import Column, Row, Table
-from lightning_prof.render.wording import line_label
+from lightning_prof.render.wording.names import line_label
 from lightning_prof.report.snapshots import HeldLine
 
 

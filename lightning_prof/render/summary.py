@@ -2,7 +2,11 @@
 
 from lightning_prof._units import amount, counted, duration, flops, size
 from lightning_prof.analysis.rollouts import RolloutFigures
-from lightning_prof.render import wording
+from lightning_prof.render.wording.memory import memory_facts, memory_growth, peak_in_words
+from lightning_prof.render.wording.names import figure, own_counts
+from lightning_prof.render.wording.notes import caveats, inference_note
+from lightning_prof.render.wording.run import device_facts, model_facts
+from lightning_prof.render.wording.steps import rank_count, step_facts
 from lightning_prof.report.memory import is_on_a_device
 from lightning_prof.report.schema import Report
 
@@ -17,12 +21,12 @@ def what_ran(report: Report) -> list[str]:
     """The model and its device."""
     system = report.system
     model = [system.module] if system.module else []
-    return model + wording.model_facts(system) + wording.device_facts(system)[:1]
+    return model + model_facts(system) + device_facts(system)[:1]
 
 
 def main_facts(report: Report) -> dict[str, list[str]]:
     """Under each label the most telling come first, and those that do not fit are left to the full report."""
-    steps = wording.step_facts(report)
+    steps = step_facts(report)
     candidates = {
         "Speed": _speed(report),
         "Rollouts": _rollouts(report),
@@ -37,7 +41,7 @@ def main_facts(report: Report) -> dict[str, list[str]]:
     # Whoever pays for a sync in each phase is measuring the step, and wants its spread.
     if report.settings.sync_device:
         facts = {"Step time": steps["Step time"]} | facts
-    for label, items in wording.memory_facts(report).items():
+    for label, items in memory_facts(report).items():
         if label in _SHOWN_WHOLE:
             facts[label] = items
     return facts
@@ -45,8 +49,8 @@ def main_facts(report: Report) -> dict[str, list[str]]:
 
 def main_notes(report: Report) -> list[str]:
     """What bears on the main figures, the most pressing first."""
-    notes = wording.caveats(report)
-    inference = wording.inference_note(report)
+    notes = caveats(report)
+    inference = inference_note(report)
     if inference:
         notes.insert(0, inference)
     return notes
@@ -80,8 +84,8 @@ def _speed(report: Report) -> list[str]:
     rate = throughput(report)
     if rate is not None:
         facts.append(f"{amount(rate[0])} {rate[1]}")
-        if wording.rank_count(report) > 1:
-            facts[0] += f" over {wording.rank_count(report):,} ranks"
+        if rank_count(report) > 1:
+            facts[0] += f" over {rank_count(report):,} ranks"
     facts.append(f"{duration(steps.mean_s)} per step")
     if steps.mfu is not None:
         facts.append(f"MFU {steps.mfu:.1%}")
@@ -111,9 +115,9 @@ def _rollouts(report: Report) -> list[str]:
 
 def _counts(report: Report) -> list[str]:
     facts = []
-    for name, count in wording.own_counts(report).items():
-        rate = "" if count.per_s is None else f" ({wording.figure(count.per_s)}/s)"
-        facts.append(f"{name} {wording.figure(count.total)}{rate}")
+    for name, count in own_counts(report).items():
+        rate = "" if count.per_s is None else f" ({figure(count.per_s)}/s)"
+        facts.append(f"{name} {figure(count.total)}{rate}")
     return facts
 
 
@@ -121,10 +125,10 @@ def _memory(report: Report) -> list[str]:
     memory = report.memory
     if memory is None or memory.peak_bytes is None:
         return []
-    peak = wording.peak_in_words(memory)
+    peak = peak_in_words(memory)
     if len(report.ranks) > 1:
         peak += f", rank {report.rank}"
-    facts = [peak, *wording.memory_growth(memory)]
+    facts = [peak, *memory_growth(memory)]
     if is_on_a_device(memory.measure):
         facts.append(f"{size(memory.reserved_bytes)} reserved")
     return facts

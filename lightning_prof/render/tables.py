@@ -13,21 +13,19 @@ from lightning_prof.render import capture_tables
 from lightning_prof.render.phase_rows import PhaseRow, main_phases, phase_rows
 from lightning_prof.render.snapshot_tables import held_line_table
 from lightning_prof.render.table import Column, Row, Table, Tone
-from lightning_prof.render.wording import (
+from lightning_prof.render.wording.findings import finding_text
+from lightning_prof.render.wording.memory import memory_facts, memory_parts
+from lightning_prof.render.wording.names import (
     figure,
-    finding_text,
     has_iterations,
     iteration_name,
     line_label,
-    memory_facts,
-    memory_parts,
     own_counts,
     phase_names,
     place_name,
-    rank_count,
-    step_facts,
-    troubles,
 )
+from lightning_prof.render.wording.run import troubles
+from lightning_prof.render.wording.steps import rank_count, step_facts
 from lightning_prof.report.compilation import Compile
 from lightning_prof.report.findings import Finding
 from lightning_prof.report.lines import Place

@@ -9,10 +9,11 @@ import pytest
 from lightning_prof import Report, compare, count, phase
 from lightning_prof.analysis.findings import find
 from lightning_prof.cli.main import main
-from lightning_prof.render import wording
 from lightning_prof.render.flamegraph import sampled_stacks
 from lightning_prof.render.html.page import html_page
+from lightning_prof.render.phase_rows import main_phases
 from lightning_prof.render.tables import line_table, phase_table, source_table
+from lightning_prof.render.wording.findings import finding_cost
 from lightning_prof.report.captures import Capture, Cost
 from lightning_prof.report.compilation import Compile, GraphBreak
 from lightning_prof.report.findings import Finding
@@ -55,7 +56,22 @@ def test_a_healthy_run_says_what_ran_that_all_is_well_the_speed_the_phases_and_t
     assert "Speed     63.5 samples/s · 31.5 ms per step · 10 steps" in text
     assert {"gradient", "forward", "backward"} <= set(phase_names(text))
     assert re.search(r"^Memory +peak \S+ [MG]B of", text, re.M)
-    assert "report DIR --all" in text
+    assert "More      lightning-prof report profile/report.json --all" in text
+
+
+@pytest.mark.parametrize(
+    ("own_s", "limit", "rows"),
+    [(0.9, 2, ["gradient"]), (0.9, 3, ["gradient", "hooks", "hooks/lightning_prof"]), (0.3, 2, ["gradient", "hooks"])],
+)
+def test_the_profilers_own_work_does_not_pass_for_the_users_hooks(own_s, limit, rows):
+    seconds = {"gradient": 9.0, "hooks": 1.0, "hooks/lightning_prof": own_s}
+    phases = {path: Phase(total_s=total_s) for path, total_s in seconds.items()}
+    assert list(main_phases(phases, limit)) == rows
+
+
+@pytest.mark.parametrize("saved_as", [None, "page.html", "a b/report.json", "$(x)/report.json", "-a/report.json"])
+def test_the_command_for_more_names_no_file_that_it_would_misread(saved_as):
+    assert "More      lightning-prof report DIR --all" in rendered(profile(), saved_as=saved_as)
 
 
 def test_the_phases_make_room_for_whatever_else_a_healthy_run_has_to_say():
@@ -140,7 +156,7 @@ def test_the_time_per_iteration_is_shown_only_where_it_is_not_the_total(epochs):
     ],
 )
 def test_a_cost_is_given_only_where_someone_would_care(hours, cost, says):
-    assert wording.finding_cost(Finding("slow_hook", device_hours=hours, cost=cost)) == says
+    assert finding_cost(Finding("slow_hook", device_hours=hours, cost=cost)) == says
 
 
 @pytest.mark.parametrize(("wall_s", "is_shown"), [(0.3, False), (70.0, False), (600.0, True)])

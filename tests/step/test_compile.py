@@ -9,7 +9,7 @@ from torch import nn
 
 from lightning_prof.analysis.findings import find
 from lightning_prof.render.tables import compile_table
-from lightning_prof.render.wording import step_facts
+from lightning_prof.render.wording.steps import step_facts
 from lightning_prof.sampler.bytecode import Function
 from lightning_prof.sampler.kinds import region_of
 from tests.step.programs import kinds, line_of, train, train_layer

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, Dataset
 from lightning_prof import ProfilerSuite
 from lightning_prof.analysis.findings import find
 from lightning_prof.collectors import system
-from lightning_prof.render.wording import step_facts
+from lightning_prof.render.wording.steps import step_facts
 from lightning_prof.tensors.batches import Lengths, lengths_in
 from tests import toys
 from tests.step.programs import kinds, line_of, train

@@ -17,7 +17,8 @@ from torch.utils.data import DataLoader
 from lightning_prof import ProfilerSuite, TraceCapture, phase
 from lightning_prof.collectors.operators import collector, tracer
 from lightning_prof.render.tables import line_table
-from lightning_prof.render.wording import gaps, step_facts
+from lightning_prof.render.wording.notes import gaps
+from lightning_prof.render.wording.steps import step_facts
 from tests import toys
 from tests.processes import python, run_script
 from tests.step.programs import line_of, train, train_layer, wide

@@ -7,10 +7,12 @@ import rich
 from rich.live import Live
 
 from lightning_prof._units import amount, duration, rank_names
-from lightning_prof.render import wording
 from lightning_prof.render.console.report import add_facts, add_findings, add_troubles, label
 from lightning_prof.render.console.screen import Screen
 from lightning_prof.render.tables import main_phase_table, rank_table
+from lightning_prof.render.wording.memory import memory_facts
+from lightning_prof.render.wording.run import outcome
+from lightning_prof.render.wording.steps import step_facts
 from lightning_prof.report.schema import Report
 
 _PHASES_SHOWN = 12
@@ -23,13 +25,13 @@ def live_frame(report: Report, earlier: Report, silent: Sequence[int], silence: 
     """
     screen = Screen()
     screen.gap()
-    screen.heading(f"lightning_prof: {wording.outcome(report)}")
+    screen.heading(f"lightning_prof: {outcome(report)}")
     if silence or silent:
         screen.wrapped(silence or f"No answer came from {rank_names(silent)}.", label("Silent"), "red")
     add_troubles(screen, report)
     screen.listed(_lately(report, earlier), label("Now"))
-    memory = {name: facts for name, facts in wording.memory_facts(report).items() if name == "Memory"}
-    add_facts(screen, wording.step_facts(report) | memory)
+    memory = {name: facts for name, facts in memory_facts(report).items() if name == "Memory"}
+    add_facts(screen, step_facts(report) | memory)
     screen.gap()
     add_findings(screen, report)
     screen.table(main_phase_table(report, _PHASES_SHOWN).without("iteration_s"))

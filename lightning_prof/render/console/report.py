@@ -2,16 +2,30 @@
 
 import os
 import re
+import shlex
 from collections import Counter
 
 from rich.text import Text
 
 from lightning_prof._secrets import masked_text
 from lightning_prof._units import counted, printable
-from lightning_prof.render import summary, tables, wording
+from lightning_prof.render import summary, tables
 from lightning_prof.render.console.screen import WIDTH, Screen
 from lightning_prof.render.phase_rows import PhaseRow
 from lightning_prof.render.table import Column
+from lightning_prof.render.wording.findings import (
+    brief_finding,
+    finding_text,
+    finding_title,
+    ignored_findings,
+    is_threat,
+    no_findings,
+)
+from lightning_prof.render.wording.memory import memory_facts
+from lightning_prof.render.wording.names import place_name, source_at
+from lightning_prof.render.wording.notes import gaps, inference_note, iteration_note
+from lightning_prof.render.wording.run import hardware_facts, model_facts, outcome, troubles
+from lightning_prof.render.wording.steps import brief_figures, step_facts
 from lightning_prof.report.findings import Finding
 from lightning_prof.report.lines import Place
 from lightning_prof.report.schema import Report
@@ -44,16 +58,16 @@ def print_report(report: Report, saved_as: str | None = None) -> None:
 def print_full_report(report: Report, saved_as: str | None = None) -> None:
     screen = Screen()
     _add_heading(screen, report)
-    screen.listed(wording.hardware_facts(report.system), style="dim")
-    screen.listed([report.system.module, *wording.model_facts(report.system)], style="dim")
+    screen.listed(hardware_facts(report.system), style="dim")
+    screen.listed([report.system.module, *model_facts(report.system)], style="dim")
     add_troubles(screen, report)
     add_findings(screen, report, _MOST_FINDINGS)
     _add_all_phases(screen, report)
     for table in tables.full_console_tables(report):
         screen.table(table)
     screen.gap()
-    add_facts(screen, wording.step_facts(report) | wording.memory_facts(report))
-    for note in wording.gaps(report)[:_MOST_NOTES]:
+    add_facts(screen, step_facts(report) | memory_facts(report))
+    for note in gaps(report)[:_MOST_NOTES]:
         screen.wrapped(note, label("Note"))
     for warning in report.warnings[:_MOST_NOTES]:
         screen.wrapped(warning, label("Warning"), "yellow")
@@ -65,10 +79,10 @@ def print_line(report: Report, saved_as: str | None = None) -> None:
     """Prints one line, for a run that adds nothing new. The line is never broken, so that it can be searched."""
     steps = report.steps
     peak_bytes = report.memory.peak_bytes if report.memory else None
-    parts = [wording.outcome(report)]
-    parts += wording.brief_figures(steps.count, steps.samples_per_s, steps.mean_s, peak_bytes)
+    parts = [outcome(report)]
+    parts += brief_figures(steps.count, steps.samples_per_s, steps.mean_s, peak_bytes)
     if report.findings:
-        parts.append(wording.brief_finding(report.findings[0]))
+        parts.append(brief_finding(report.findings[0]))
     if saved_as:
         parts.append(masked_text(_from_here(saved_as)))
     screen = Screen()
@@ -83,7 +97,7 @@ def label(name: str) -> str:
 
 def _add_heading(screen: Screen, report: Report) -> None:
     screen.gap()
-    screen.heading(f"lightning_prof: {wording.outcome(report)}")
+    screen.heading(f"lightning_prof: {outcome(report)}")
 
 
 def _add_opening(screen: Screen, report: Report) -> None:
@@ -96,40 +110,50 @@ def _add_ending(screen: Screen, report: Report, notes: list[str], saved_as: str 
     add_facts(screen, summary.main_facts(report))
     for note in notes:
         screen.wrapped(note, label("Note"))
-    more = "lightning-prof report DIR --all"
     left_out = len(summary.main_notes(report)) - len(notes)
-    if left_out:
-        more += f" has {counted(left_out, 'more note')}"
-    screen.wrapped(more, label("More"), "dim")
+    ending = f" has {counted(left_out, 'more note')}" if left_out else ""
+    command = _command_for_all(saved_as, screen.width - len(label("More") + ending))
+    screen.wrapped(command + ending, label("More"), "dim")
     _add_files(screen, report, saved_as)
 
 
+def _command_for_all(saved_as: str | None, width: int) -> str:
+    """It names the report's file, unless that would not survive being copied from one line of the screen."""
+    if saved_as and saved_as.endswith(".json"):
+        file = _from_here(saved_as)
+        command = f"lightning-prof report {file} --all"
+        is_plain = shlex.quote(file) == masked_text(file) == file and not file.startswith("-")
+        if is_plain and len(command) <= width:
+            return command
+    return "lightning-prof report DIR --all"
+
+
 def add_troubles(screen: Screen, report: Report) -> None:
-    for name, text in wording.troubles(report).items():
+    for name, text in troubles(report).items():
         screen.wrapped(text, label(name), "red")
 
 
 def add_findings(screen: Screen, report: Report, limit: int = _FINDINGS_SHOWN) -> None:
-    all_well = wording.no_findings(report)
+    all_well = no_findings(report)
     if all_well:
         screen.wrapped(all_well, style="green")
     if report.findings:
         screen.gap()
     for number, finding in enumerate(report.findings[:limit], 1):
-        source = wording.source_at(report, finding.place) if finding.place else None
+        source = source_at(report, finding.place) if finding.place else None
         add_finding(screen, number, finding, source)
     screen.listed((finding.kind for finding in report.findings[limit:]), "Also in the report: ", "dim")
-    ignored = wording.ignored_findings(report)
+    ignored = ignored_findings(report)
     if ignored:
         screen.wrapped(ignored, style="dim")
 
 
 def add_finding(screen: Screen, number: int, finding: Finding, source: str | None = None) -> None:
-    style = "bold red" if wording.is_threat(finding) else "bold yellow"
-    screen.wrapped(wording.finding_title(finding), f"{number}. ", style, style)
+    style = "bold red" if is_threat(finding) else "bold yellow"
+    screen.wrapped(finding_title(finding), f"{number}. ", style, style)
     if finding.place is not None:
         _add_place(screen, finding.place, source)
-    text = wording.finding_text(finding)
+    text = finding_text(finding)
     if text:
         screen.wrapped(text, "   ")
     if finding.advice:
@@ -148,7 +172,7 @@ def _from_here(path: str) -> str:
 
 def _add_place(screen: Screen, place: Place, source: str | None) -> None:
     """Adds the place and its source, each on one line so that a terminal can follow the path."""
-    name = re.sub(r"^.*-packages[/\\]", "", _from_here(wording.place_name(place)))
+    name = re.sub(r"^.*-packages[/\\]", "", _from_here(place_name(place)))
     room = screen.width - 5
     screen.wrapped(name if len(name) <= room else f"…{name[-room:]}", "   ", "cyan")
     if source:
@@ -194,7 +218,7 @@ def _bars(report: Report) -> Column[PhaseRow]:
 def _add_all_phases(screen: Screen, report: Report) -> None:
     table = tables.readable_phase_table(report)
     screen.table(table)
-    for note in (wording.iteration_note(report), wording.inference_note(report)):
+    for note in (iteration_note(report), inference_note(report)):
         if note:
             screen.wrapped(note, style="dim")
 

@@ -7,7 +7,8 @@ from datetime import datetime
 from lightning_prof._units import counted, duration
 from lightning_prof.analysis.runs import ListedRun, Listing, RestartedJob
 from lightning_prof.render.console.screen import Screen
-from lightning_prof.render.wording import brief_figures, brief_finding, has_telling_goodput
+from lightning_prof.render.wording.findings import brief_finding
+from lightning_prof.render.wording.steps import brief_figures, has_telling_goodput
 
 
 def print_runs(listing: Listing, root: str) -> None:

@@ -10,7 +10,7 @@ from lightning_prof._origins import LIGHTNING, library_by_path
 from lightning_prof._phases import STARTUP, is_within, leaf_of
 from lightning_prof._units import duration, line_name
 from lightning_prof.render.flamegraph import boxes_of, is_users_line, library_name, sampled_stacks
-from lightning_prof.render.wording import line_label, source_at
+from lightning_prof.render.wording.names import line_label, source_at
 from lightning_prof.report.lines import Place
 from lightning_prof.report.schema import Report
 

@@ -6,10 +6,11 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
 from lightning_prof._units import line_name, printable
-from lightning_prof.render import tables, wording
+from lightning_prof.render import tables
 from lightning_prof.render.figures import colour_of, render_figures
 from lightning_prof.render.html import panels
 from lightning_prof.render.html.flames import flame_boxes
+from lightning_prof.render.wording import findings, memory, names, notes, run, steps
 from lightning_prof.report.schema import Report
 
 _MAX_TEXT = 600
@@ -60,6 +61,7 @@ _TEMPLATES = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
+_TEMPLATES.globals.update(findings=findings, memory=memory, names=names, notes=notes, run=run, steps=steps)
 _TEMPLATES.filters.update(
     clipped=_clipped, colour=colour_of, link=_link, percent=_percent, line_name=line_name, in_attribute=_in_attribute
 )
@@ -71,12 +73,11 @@ def _render(template: str, report: Report, folder: str | None) -> str:
         figures[name] = Markup(svg[svg.index(b"<svg") :].decode())
     return _TEMPLATES.get_template(template).render(
         report=report,
-        title=f"{report.system.module or 'lightning_prof'}: {wording.outcome(report)}",
+        title=f"{report.system.module or 'lightning_prof'}: {run.outcome(report)}",
         folder=folder,
         figures=figures,
         flame_boxes=flame_boxes(report),
         panels=panels,
         section_tables=tables.page_tables(report),
         tables=tables,
-        wording=wording,
     )

@@ -7,8 +7,9 @@ from typing import NamedTuple
 from lightning_prof._phases import leaf_of, parent_of
 from lightning_prof._units import amount, counted, duration, size
 from lightning_prof.analysis.rollouts import RolloutFigures
-from lightning_prof.render import summary, wording
+from lightning_prof.render import summary
 from lightning_prof.render.figures import COLOURS, GREY, colour_of
+from lightning_prof.render.wording.memory import memory_parts
 from lightning_prof.report.schema import Report
 
 _LEAST_PART = 0.02  # of its bar. A smaller part could not be seen
@@ -88,7 +89,7 @@ def padding_parts(report: Report) -> list[Part]:
 
 
 def peak_parts(report: Report) -> list[Part]:
-    held = wording.memory_parts(report.memory) if report.memory else {}
+    held = memory_parts(report.memory) if report.memory else {}
     total = sum(held.values())
     colours = cycle(_MEMORY_COLOURS)
     parts = []

@@ -5,9 +5,10 @@ from typing import Any
 
 from lightning_prof._phases import TOP_LEVEL
 from lightning_prof.analysis.rollouts import RolloutFigures
-from lightning_prof.render import wording
 from lightning_prof.render.table import Table
 from lightning_prof.render.tracker_keys import key_prefix
+from lightning_prof.render.wording.findings import finding_text, finding_title
+from lightning_prof.render.wording.steps import gpu_idle_share
 from lightning_prof.report.schema import Report
 from lightning_prof.report.shares import timeline_seconds
 
@@ -28,7 +29,7 @@ def summary(report: Report) -> dict[str, Any]:
     }
     if report.progress:
         figures["goodput"] = report.progress.goodput
-    figures["gpu_idle_share"] = wording.gpu_idle_share(report)
+    figures["gpu_idle_share"] = gpu_idle_share(report)
     for name, value in vars(RolloutFigures.of(report)).items():
         if name != "shares":
             figures[name] = value
@@ -41,7 +42,7 @@ def summary(report: Report) -> dict[str, Any]:
     if report.findings:
         top = report.findings[0]
         figures["top_finding"] = top.kind
-        figures["top_finding_text"] = f"{wording.finding_title(top)}. {wording.finding_text(top)}"
+        figures["top_finding_text"] = f"{finding_title(top)}. {finding_text(top)}"
         figures["top_finding_seconds_lost"] = top.seconds_lost
     else:
         figures["top_finding"] = "none"
