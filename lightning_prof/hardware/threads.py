@@ -60,6 +60,15 @@ def queued_seconds(native_id: int) -> float | None:
         return None
 
 
+def times_woken() -> int | None:
+    """How often the calling thread has waited, and been woken."""
+    if sys.platform != "linux":
+        return None
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+
+
 class StateProbe:
     """Tells another thread's `State` from whether it runs while the caller holds the GIL, and once it has let go.
 

@@ -11,7 +11,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import repeat
-from operator import itemgetter, methodcaller, sub
+from operator import getitem, itemgetter, methodcaller, sub
+from typing import Any
+
+from lightning_prof._atomic import Step, results_of
 
 Interval = tuple[float, float]
 _MAX_UNREAD = 4096
@@ -80,6 +83,23 @@ class CollectionLog:
     def take_ended(self) -> list[Interval]:
         """Those that have ended since the last call."""
         return [self._ended.popleft() for _ in range(len(self._ended))]
+
+
+@contextmanager
+def before_full_collections(steps: Iterator[Step]) -> Iterator[None]:
+    """During the block, each full collection begins with a call of the next of `steps`."""
+    details: dict[str, dict[str, int]] = {}  # as the collector gives them, by "start" and "stop"
+    generations = map(itemgetter("generation"), map(itemgetter("start"), repeat(details)))
+    by_generation = zip(repeat(tuple), repeat(tuple), steps, strict=False)
+    calling = iter(results_of(map(getitem, by_generation, generations)))
+    callbacks: list[Any] = [details.__setitem__, partial(getattr, _Moments(calling, repeat(None)))]
+    gc.callbacks.extend(callbacks)
+    try:
+        yield
+    finally:
+        for callback in reversed(callbacks):
+            if callback in gc.callbacks:
+                gc.callbacks.remove(callback)
 
 
 def collection_behind(due: float, woke: float, ended: list[Interval], under_way_since: float | None) -> float | None:

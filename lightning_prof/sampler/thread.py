@@ -11,11 +11,11 @@ from lightning_prof._atomic import Step, at_once
 from lightning_prof._errors import Guard
 from lightning_prof._threads import OwnThread
 from lightning_prof.hardware.threads import State, StateProbe, wake_precisely
-from lightning_prof.sampler.garbage import CollectionLog, Interval, collection_behind
+from lightning_prof.sampler.garbage import CollectionLog, Interval, before_full_collections, collection_behind
 from lightning_prof.sampler.neighbours import Neighbours, autograds_stack
 from lightning_prof.sampler.sites import Site
 from lightning_prof.sampler.stacks import Stack, StackReading, read_stack
-from lightning_prof.sampler.ticks import Alarm, Schedule
+from lightning_prof.sampler.ticks import Alarm, Schedule, restorers
 from lightning_prof.sampler.workers import Workers
 
 JOB = "sampling stacks"
@@ -126,7 +126,7 @@ class Sampler:
     def _sample_until_stopped(self) -> None:
         wake_precisely()
         stack = Stack([], [])
-        with closing(StateProbe(self._native_id)) as probe:
+        with closing(StateProbe(self._native_id)) as probe, before_full_collections(restorers()):
             for number in count():
                 schedule, locator, reading = self._schedule, self.locator, StackReading(self._ident)
                 self._note_cost(schedule)

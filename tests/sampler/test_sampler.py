@@ -89,11 +89,14 @@ def test_python_is_not_blamed_on_the_tensor_operation_after_it():
 
 
 @pytest.mark.real_time
-def test_brief_tensor_operations_do_not_keep_the_sampler_from_the_python_between_them():
+@pytest.mark.parametrize("between_s", [0.0005, 0.0045])
+def test_brief_tensor_operations_do_not_keep_the_sampler_from_the_python_between_them(between_s):
     """The gaps are long enough for the usual switch interval to come back, which each operation then begins anew."""
 
     def python_between():
-        sum(number * number for number in range(15_000))
+        until = time.perf_counter() + between_s
+        while time.perf_counter() < until:
+            pass
 
     counter = torch.zeros(1)
     with sampling(gap_s=0.03) as sampler:

@@ -1,0 +1,55 @@
+"""A short switch interval keeps a waiting thread busy, so it must not last through a long hold of the GIL."""
+
+import ctypes
+import gc
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from lightning_prof.sampler import ticks
+from lightning_prof.sampler.garbage import before_full_collections
+
+USUAL_S = pytest.approx(sys.getswitchinterval())
+
+
+@pytest.fixture
+def alarm():
+    alarm = ticks.Alarm()
+    with ThreadPoolExecutor(1) as thread:
+        alarm.ring_in = lambda seconds: thread.submit(alarm.wait_until, alarm.now() + seconds, [])
+        yield alarm
+        alarm.cancel()
+    assert sys.getswitchinterval() == USUAL_S
+
+
+def test_only_a_full_collection_puts_the_interval_back(alarm, monkeypatch):
+    monkeypatch.setattr(ticks, "notice_s", lambda: 60)  # it is then short for the whole wait
+    callbacks = list(gc.callbacks)
+    alarm.ring_in(60)
+    while sys.getswitchinterval() == USUAL_S:
+        time.sleep(0.001)
+    with before_full_collections(ticks.restorers()):
+        gc.collect(0)
+        gc.collect(1)
+        assert sys.getswitchinterval() < 1e-3
+        gc.collect()
+        assert sys.getswitchinterval() == USUAL_S
+    assert gc.callbacks == callbacks
+
+
+@pytest.mark.real_time
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux says how often a thread was woken")
+@pytest.mark.parametrize("calls", [2, 3, 4])
+def test_long_calls_do_not_leave_the_interval_short(alarm, calls):
+    """The first is not known for one, as the sampler might have been passed over."""
+    for _ in range(calls):
+        late = alarm.ring_in(0.1)
+        time.sleep(0.03)
+        ctypes.PyDLL(None).usleep(150_000)
+        late.result()
+        assert alarm.was_late
+    alarm.ring_in(60)
+    time.sleep(0.05)
+    assert sys.getswitchinterval() == USUAL_S
