@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from lightning_prof._phases import leaf_of
 from lightning_prof.analysis.account.hotspots import Hotspot, share_of
 from lightning_prof.report.clues import Clues
 from lightning_prof.report.lines import Line, Samples
@@ -20,7 +19,6 @@ class Remedy(NamedTuple):
     text: str
     call: str = ""  # a pattern for the start of the library function that the line spends its time in
     source: str = ""  # a pattern that is searched for in the line's text
-    in_loading: bool | None = None  # whether the line must be, or must not be, part of fetching a batch
     of_arithmetic: bool = False  # whether it holds for an operation on tensors too
     phase: str = ""  # a pattern for the start of the line's phase
     on_the_stack: str = ""  # a pattern that is searched for in the functions above and below the line
@@ -29,7 +27,7 @@ class Remedy(NamedTuple):
     def fits(self, line: Line, functions: Iterable[str]) -> bool:
         if line.kind == "arithmetic" and not self.of_arithmetic:
             return False
-        if self.in_loading not in (None, leaf_of(line.phase) == "data") or not re.match(self.phase, line.phase):
+        if not re.match(self.phase, line.phase):
             return False
         if self.only_if_it_waits and (share_of([line], "waiting_s") or 0.0) <= 0.5:
             return False
@@ -47,6 +45,7 @@ COMPRESSION = Remedy(
     "The time goes to compressing, which hardly shrinks floating-point numbers. Write the file uncompressed.",
     on_the_stack=r"^(gzip|bz2|lzma)\.(\w+\.)?(write|compress)$|\.savez_compressed$",
 )
+_LOADING, _NOT_LOADING = r".*/data$", r"(?!.*/data$)"
 _RENDERS = r"(^|\.)_?render$"
 # These are waste even where they pass for the model's own arithmetic.
 _SLOW_CALLS = (
@@ -94,7 +93,7 @@ REMEDIES = (
         "reading_again",  # a dataset may well read another file for each sample
         "If it reads the same data each time, read that once and keep it.",
         r"\w*json\.load|pickle\.load|yaml\.|pandas\.read_|(torch|numpy)\.load",
-        in_loading=False,
+        phase=_NOT_LOADING,
     ),
     # Containers that are slow to index or to search
     Remedy(
@@ -150,14 +149,14 @@ REMEDIES = (
         "tokenizing",
         "Tokenize the texts once, in batches, before training, and keep the ids.",
         r"transformers\..*Tokenizer\w*\.(__call__|encode|tokenize)",
-        in_loading=True,
+        phase=_LOADING,
     ),
     Remedy(
         "scans",
         "Each epoch reads and decodes the same scans. Keep them after their fixed transforms, as MONAI's CacheDataset "
         "and PersistentDataset do.",
         r"(nibabel|pydicom|SimpleITK|itk)\.",
-        in_loading=True,
+        phase=_LOADING,
     ),
     # Frames. Inside an environment's step they may be its observations, unless it waits to show them.
     Remedy(
@@ -199,7 +198,7 @@ REMEDIES = (
         "metric_computed",
         "Call the metric's update() in the step, and compute() once an epoch.",
         r"torchmetrics\..*(forward|compute)",
-        in_loading=False,
+        phase=_NOT_LOADING,
     ),
     Remedy(
         "metric_in_validation",
@@ -211,15 +210,15 @@ REMEDIES = (
         "metric_updated",
         "Update the metrics every few steps, or only in validation.",
         r"torchmetrics\.",
-        in_loading=False,
+        phase=_NOT_LOADING,
     ),
     Remedy(
         "score",
         "Keep the predictions, and compute this once an epoch.",
         r"(sklearn|scipy\.stats)\.(?!_)",
-        in_loading=False,
+        phase=_NOT_LOADING,
     ),
-    Remedy("histogram", "Make histograms only every few hundred steps.", r".*histogram", in_loading=False),
+    Remedy("histogram", "Make histograms only every few hundred steps.", r".*histogram", phase=_NOT_LOADING),
     Remedy("plot", "Plot less often, or save the numbers and plot them afterwards.", r"(matplotlib|seaborn|plotly)\."),
     Remedy("writing", "Write less, or less often.", r"torch\.(save|SummaryWriter)|\w*json\.dump|pickle\.dump"),
     Remedy("printing", "Print less, or less often.", r"print$|logging\.|tqdm\."),
