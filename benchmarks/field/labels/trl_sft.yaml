@@ -7,7 +7,7 @@ waste: [group_by_length, keep_activations, fp32]
 findings:
   - kind: memory_leak
     label: "false"
-    why: The growth levels off, to under 2 MB a step after step 120 of a longer run, so the limit is not near.
+    why: It is oneDNN's cache of kernels, which levels off after about 120 steps, so the limit is not near.
   - kind: padding
     remedy: group_by_length
     why: Three fifths of the positions are padding.
