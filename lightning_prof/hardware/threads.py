@@ -21,6 +21,8 @@ _SCHED_SETATTR = {"x86_64": 314, "aarch64": 274}  # the C library has no functio
 _SCHED_ATTR = struct.Struct("IIQiIQQQ")  # size, policy, flags, nice, priority, runtime, deadline, period
 _SHORTEST_SLICE_NS = 100_000
 _SETTLING_US = 60
+_Usage = ctypes.c_long * 18  # struct rusage
+_RUSAGE_THREAD, _VOLUNTARY_SWITCHES = 1, 16
 
 
 def wake_precisely() -> None:
@@ -61,12 +63,12 @@ def queued_seconds(native_id: int) -> float | None:
 
 
 def times_woken() -> int | None:
-    """How often the calling thread has waited, and been woken."""
-    if sys.platform != "linux":
+    """How often the calling thread has waited, and been woken. To import `resource` could run a file of the user's."""
+    if _libc is None:
         return None
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+    usage = _Usage()
+    _libc.getrusage(_RUSAGE_THREAD, usage)
+    return int(usage[_VOLUNTARY_SWITCHES])
 
 
 class StateProbe:

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from lightning_prof.hardware.threads import times_woken
 from lightning_prof.sampler import ticks
 from lightning_prof.sampler.garbage import before_full_collections
 
@@ -53,3 +54,13 @@ def test_long_calls_do_not_leave_the_interval_short(alarm, calls):
     alarm.ring_in(60)
     time.sleep(0.05)
     assert sys.getswitchinterval() == USUAL_S
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux says how often a thread was woken")
+def test_wakes_are_counted_without_an_import_that_could_run_a_file_of_the_users(monkeypatch):
+    import resource
+
+    monkeypatch.setitem(sys.modules, "resource", None)
+    time.sleep(0.001)
+    before = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+    assert 0 < before <= times_woken() <= resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
