@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import islice
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -89,18 +90,26 @@ class _State:
 def _filled_by_a_fetch(kind: type) -> set[str]:
     """The names of the containers that `__getitem__` stores items in, itself or through the class's other methods."""
     members = {name: member for base in reversed(kind.__mro__) for name, member in vars(base).items()}
-    filled, pending = set(), ["__getitem__"]
+    filled: set[str] = set()
+    pending = ["__getitem__"]
     while pending:
         method = members.pop(pending.pop(), None)
         if type(method) is not FunctionType:
             continue
         pending += method.__code__.co_names
-        instructions = list(dis.get_instructions(method))
-        for container, second, third in zip(instructions, instructions[1:], instructions[2:], strict=False):
-            stores = second.argval == "setdefault" or (third.opname == "STORE_SUBSCR" and _loads_one_value(second))
-            if stores and container.opname in ("LOAD_ATTR", "LOAD_GLOBAL"):
-                filled.add(container.argval)
+        filled.update(_containers_filled_by(method.__code__))
     return filled
+
+
+@lru_cache(256)
+def _containers_filled_by(code: CodeType) -> frozenset[str]:
+    filled = set()
+    instructions = list(dis.get_instructions(code))
+    for container, second, third in zip(instructions, instructions[1:], instructions[2:], strict=False):
+        stores = second.argval == "setdefault" or (third.opname == "STORE_SUBSCR" and _loads_one_value(second))
+        if stores and container.opname in ("LOAD_ATTR", "LOAD_GLOBAL"):
+            filled.add(container.argval)
+    return frozenset(filled)
 
 
 def _loads_one_value(instruction: dis.Instruction) -> bool:

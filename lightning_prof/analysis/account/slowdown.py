@@ -84,7 +84,7 @@ def _growth_of_episodes(report: Report) -> float:
         seconds = sum(block.phases.get(path, 0.0) for block in blocks for path in _EXPERIENCE)
         return seconds / sum(block.steps for block in blocks)
 
-    stretches = _blocks_of_stretches(report.blocks)
+    stretches = _blocks_of_stretches(report)
     early, late = for_each_step(stretches[0]), for_each_step(stretches[-1])
     return late / early if early > 0 else 1.0
 
@@ -94,7 +94,7 @@ def _is_only_more_pauses(report: Report, growth_s: float) -> bool:
     stalled = report.stalls.steps
     if len(stalled) < 2:
         return False
-    stretches = _blocks_of_stretches(report.blocks)
+    stretches = _blocks_of_stretches(report)
     usual = [median(block.step_s / block.steps for block in blocks) for blocks in (stretches[0], stretches[-1])]
     half = len(stalled) // 2
     early_s, late_s = (median(step.time_s for step in steps) for steps in (stalled[:half], stalled[half:]))
@@ -103,12 +103,12 @@ def _is_only_more_pauses(report: Report, growth_s: float) -> bool:
 
 def _stretches(report: Report) -> list[StepTimes]:
     """The mean step of each stretch of the run, in order."""
-    return [_mean_step(blocks, report.stage) for blocks in _blocks_of_stretches(report.blocks)]
+    return [_mean_step(blocks, report.stage) for blocks in _blocks_of_stretches(report)]
 
 
-def _blocks_of_stretches(all_blocks: Sequence[Block]) -> list[list[Block]]:
+def _blocks_of_stretches(report: Report) -> list[list[Block]]:
     """A run that is too short has none."""
-    blocks = [block for block in all_blocks if block.steps > 0]
+    blocks = [block for block in report.blocks if block.steps > 0]
     count = thresholds.TREND_STRETCHES
     if len(blocks) < count:
         return []

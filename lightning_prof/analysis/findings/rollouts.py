@@ -171,8 +171,8 @@ def _one_after_another(report: Report, part: str, costs: Costs) -> Iterator[_Rem
         "reset": f"Reuse environments in place of making them, or reset them in worker processes{how}.",
         "oracle": "Cache the oracle's answers, or run it in worker processes.",
     }
-    advice = Advice(texts[part], gain_s=costs.seconds * (1 - 1 / side_by_side), place=place_of(hotspot))
-    advice.likely_s = costs.seconds * (1 - 1 / side_by_side) - handover_s
+    gain_s = costs.seconds * (1 - 1 / side_by_side)
+    advice = Advice(texts[part], gain_s=gain_s, likely_s=gain_s - handover_s, place=place_of(hotspot))
     calls = f"{_part_in_words(report, part, costs)}, above all {path}: {each_call(report, path, 'call')}."
     advice.why = sentences(calls, blame(hotspot, costs.seconds))
     yield path, advice

@@ -43,11 +43,8 @@ class RoundSearch:
         seconds = in_rollouts + ledger.rounds.earlier_steps * ledger.timed.step_s / max(ledger.timed.steps, 1)
         if in_rollouts < _LEAST_SHARE_OF_ROLLOUTS * seconds:
             return None
-        self.is_being_captured = not self.is_too_long(seconds)
+        self.is_being_captured = seconds <= _LONGEST_ROUND_S or ledger.rounds.earlier_steps <= _FEW_STEPS
         return seconds
-
-    def is_too_long(self, seconds: float) -> bool:
-        return seconds > _LONGEST_ROUND_S and self._recorder.ledger.rounds.earlier_steps > _FEW_STEPS
 
     def is_over(self, steps: int) -> bool:
         """Whether a capture of so many steps holds a round, or has waited in vain."""

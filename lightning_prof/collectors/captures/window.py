@@ -122,7 +122,7 @@ class WindowCollector(Collector):
         seconds = self._round.find()
         if seconds is None:
             return
-        if self._round.is_too_long(seconds):
+        if not self._round.is_being_captured:
             self.wake_at = NEVER
             self.warn(
                 "no rollout",
