@@ -26,7 +26,7 @@ def at_once(*steps: Step) -> list[Any]:
     return list(map(_call, steps))
 
 
-def results_of(steps: Iterable[Step]) -> Iterable[Any]:
+def results_of(steps: Iterable[Step]) -> Iterator[Any]:
     """Each step is called only when its result is asked for."""
     return map(_call, steps)
 

@@ -21,7 +21,7 @@ _Ending = Callable[[Any, BaseException | None], object]
 _NOTHING = Shortcut(None, None)
 _MOST_WRAPPERS = 32
 # Each passes every call on once and keeps its flags, so the environment inside shows all that there is to see. They are
-# most of the layers around an environment, and a hook on each would cost more than all the rest of a step's watching.
+# most of the layers around an environment, and hooks on them would add about 1% to a tiny RL loop.
 _PASSING_ON = (
     "gymnasium.core.Wrapper",
     "gymnasium.vector.vector_env.VectorWrapper",

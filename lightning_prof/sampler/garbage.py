@@ -31,6 +31,11 @@ class _Moments:
         self.on_stop = partial(next, on_stop)
 
 
+def _remove_callback(callback: Any) -> None:
+    if callback in gc.callbacks:  # the program may have cleared them
+        gc.callbacks.remove(callback)
+
+
 class CollectionTimer:
     """Advances an iterator as each collection ends, on the thread that made it. `clock` must be written in C."""
 
@@ -54,8 +59,7 @@ class CollectionTimer:
         gc.callbacks.insert(0, callback)
 
     def stop(self) -> None:
-        if self._callback in gc.callbacks:
-            gc.callbacks.remove(self._callback)
+        _remove_callback(self._callback)
         self._callback = None
 
 
@@ -91,15 +95,14 @@ def before_full_collections(steps: Iterator[Step]) -> Iterator[None]:
     details: dict[str, dict[str, int]] = {}  # as the collector gives them, by "start" and "stop"
     generations = map(itemgetter("generation"), map(itemgetter("start"), repeat(details)))
     by_generation = zip(repeat(tuple), repeat(tuple), steps, strict=False)
-    calling = iter(results_of(map(getitem, by_generation, generations)))
+    calling = results_of(map(getitem, by_generation, generations))
     callbacks: list[Any] = [details.__setitem__, partial(getattr, _Moments(calling, repeat(None)))]
     gc.callbacks.extend(callbacks)
     try:
         yield
     finally:
         for callback in reversed(callbacks):
-            if callback in gc.callbacks:
-                gc.callbacks.remove(callback)
+            _remove_callback(callback)
 
 
 def collection_behind(due: float, woke: float, ended: list[Interval], under_way_since: float | None) -> float | None:

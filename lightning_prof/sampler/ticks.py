@@ -9,8 +9,8 @@ Python with a brief tensor operation every millisecond can keep a thread waiting
 enough at one of them. Where that has kept the sampler from shortening the interval in time, it stays short for a while.
 
 A waiting thread also wakes after each interval, to ask again. With no CPU to spare, a short one can so double the time
-of a call that holds the GIL for long. So such a call ends that while, and a full garbage collection puts the interval
-back as it begins.
+of a call that holds the GIL for long. So after such a call the interval no longer stays short between samples, and a
+full garbage collection puts it back as it begins.
 
 After one call has held the GIL for long, another thread can get it before the sampler does, and the call's time then
 goes to the next tensor operation. That happens to up to a quarter of the calls that last half a second or more.
