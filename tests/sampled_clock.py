@@ -70,7 +70,7 @@ class SampledClock:
 
 
 class _Alarm:
-    was_late = False
+    was_late = was_passed_over = False
 
     def __init__(self, clock):
         self._clock = clock
@@ -88,6 +88,9 @@ class _Alarm:
     def cancel(self):
         self._clock.alarms.remove(self)
         self._rings.put(False)
+
+    def close(self):
+        pass
 
     def wait_until(self, due, steps, punctually=True):
         self._dues.put(due)

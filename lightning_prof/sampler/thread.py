@@ -15,7 +15,8 @@ from lightning_prof.sampler.garbage import CollectionLog, Interval, before_full_
 from lightning_prof.sampler.neighbours import Neighbours, autograds_stack
 from lightning_prof.sampler.sites import Site
 from lightning_prof.sampler.stacks import Stack, StackReading, read_stack
-from lightning_prof.sampler.ticks import Alarm, Schedule, restorers
+from lightning_prof.sampler.switch_interval import switch_interval
+from lightning_prof.sampler.ticks import Alarm, Schedule
 from lightning_prof.sampler.workers import Workers
 
 JOB = "sampling stacks"
@@ -99,6 +100,7 @@ class Sampler:
         try:
             self.guard.call(JOB, self._sample_until_stopped)
         finally:
+            self._alarm.close()
             self._collections.stop()
             self._keep_longest(self._collections.take_ended())
 
@@ -126,7 +128,7 @@ class Sampler:
     def _sample_until_stopped(self) -> None:
         wake_precisely()
         stack = Stack([], [])
-        with closing(StateProbe(self._native_id)) as probe, before_full_collections(restorers()):
+        with closing(StateProbe(self._native_id)) as probe, before_full_collections(switch_interval.restorers()):
             for number in count():
                 schedule, locator, reading = self._schedule, self.locator, StackReading(self._ident)
                 self._note_cost(schedule)
@@ -140,6 +142,8 @@ class Sampler:
                     return
                 if locator is not self.locator:
                     continue  # the run began during the wait, and the old locator would call this start-up
+                if self._alarm.was_passed_over:
+                    continue  # a tensor operation would get the time of all the Python before it
                 moment = locator.moment(results[0])
                 state = probe.state() if is_probed else None
                 stack = reading.stack(self._entry_functions, self._alarm.was_late)
@@ -147,6 +151,8 @@ class Sampler:
                 sample = Sample(stack, schedule.take(woke), "main", state, moment, woke - due > _HELD_UP_S)
                 stack = self._with_collection(sample, stack, due)
                 self._follow(number, sample._replace(stack=stack), stack)
+                if self._alarm.now() - woke > _HELD_UP_S:  # this thread lost the GIL in its own work
+                    self._alarm.note_delay()
                 if self._entry_functions and not stack.has_entry and not self.has_run:
                     return  # the loop has failed before it had a run, and nobody is left to stop this
 

@@ -91,7 +91,10 @@ def test_python_is_not_blamed_on_the_tensor_operation_after_it():
 @pytest.mark.real_time
 @pytest.mark.parametrize("between_s", [0.0005, 0.0045])
 def test_brief_tensor_operations_do_not_keep_the_sampler_from_the_python_between_them(between_s):
-    """The gaps are long enough for the usual switch interval to come back, which each operation then begins anew."""
+    """The gaps are long enough for the usual switch interval to come back, which each operation then begins anew.
+
+    A thread may never be quick enough to take the GIL at one of them, so there is a pause five times a second.
+    """
 
     def python_between():
         until = time.perf_counter() + between_s
@@ -99,12 +102,16 @@ def test_brief_tensor_operations_do_not_keep_the_sampler_from_the_python_between
             pass
 
     counter = torch.zeros(1)
+    began = time.perf_counter()
     with sampling(gap_s=0.03) as sampler:
-        while len(sampler.samples) < 60:
-            python_between()
-            counter.add_(1)
-    samples = list(sampler.samples)
-    assert sum(one.seconds for one in inside(samples, python_between)) > sum(one.seconds for one in samples) / 2
+        for _ in range(15):
+            for _ in range(round(0.2 / between_s)):
+                python_between()
+                counter.add_(1)
+            time.sleep(0.001)
+    seen_s = sum(one.seconds for one in inside(sampler.samples, python_between))
+    assert seen_s > 0.8 * sum(one.seconds for one in sampler.samples)
+    assert seen_s > (time.perf_counter() - began) / 2
 
 
 @pytest.mark.real_time

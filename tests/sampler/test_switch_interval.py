@@ -11,6 +11,7 @@ import pytest
 from lightning_prof.hardware.threads import times_woken
 from lightning_prof.sampler import ticks
 from lightning_prof.sampler.garbage import before_full_collections
+from lightning_prof.sampler.switch_interval import switch_interval
 
 USUAL_S = pytest.approx(sys.getswitchinterval())
 
@@ -22,6 +23,7 @@ def alarm():
         alarm.ring_in = lambda seconds: thread.submit(alarm.wait_until, alarm.now() + seconds, [])
         yield alarm
         alarm.cancel()
+        thread.submit(alarm.close)
     assert sys.getswitchinterval() == USUAL_S
 
 
@@ -31,7 +33,7 @@ def test_only_a_full_collection_puts_the_interval_back(alarm, monkeypatch):
     alarm.ring_in(60)
     while sys.getswitchinterval() == USUAL_S:
         time.sleep(0.001)
-    with before_full_collections(ticks.restorers()):
+    with before_full_collections(switch_interval.restorers()):
         gc.collect(0)
         gc.collect(1)
         assert sys.getswitchinterval() < 1e-3
