@@ -5,82 +5,118 @@ from collections import deque
 
 from lightning_prof.recording.budget import Budget, Looks
 
+LONG_ROLLOUT = 16  # steps. What follows one is work of its own, such as advantages, and no part of the first update
 _MEMORY = 31 / 32  # how much of its weight a watched gap keeps when the next one comes
 _LONGEST_IN_USUAL_GAPS = 4  # what a gap takes beyond this is a pause, and no work of the policy's
 _FREE_MISSES = 2
 _MOST_MISSED_SHARE = 0.05
 
 
-class Gaps:
-    """A *stretch* is a run of steps with no phase boundary in their gaps, such as one of PPO's rollouts.
+class UsualGap:
+    """One kind of gap. Some are drawn at random to be watched, and these say what the policy does in the others.
 
-    The gap that ends a stretch leads to the update, and must be watched. So its place is foretold from the stretches
-    before. A loop whose stretches cannot be foretold has all of its gaps watched.
+    A gap's seconds are those since its last phase boundary, since only they can be the policy's.
     """
 
     def __init__(self, budget: Budget) -> None:
-        self.unwatched = 0
-        self._looks = Looks(budget)
-        self._steps = 0  # of the open stretch
-        self._lengths: deque[int] = deque([0, 0], maxlen=2)  # of the latest stretches
-        self._stretches = self._misses = 0
-        self._is_foretold = True
+        self.looks = Looks(budget)
+        self.share = 0.0  # the policy's
+        self.longest_s = math.inf
+        self.batch = 0
+        self.count = 0.0  # this and the next four are fading sums
+        self._policy_s = self._gap_s = self._calls = self._samples = 0.0
+        self._calls_a_gap = self._calls_owed = 0.0
         self._was_a_pause = False
-        self._policy_s = self._gap_s = self._calls = self._count = 0.0  # fading sums over those drawn at random
-        self._share, self._longest_s = 0.0, math.inf
-        self._calls_owed = 0.0
 
-    @property
-    def latest_length(self) -> int:
-        return self._lengths[-1]
-
-    def step_ended(self, now: float, ends_episode: bool) -> bool:
-        """Return whether the gap that begins now is to be watched."""
-        self._steps += 1
-        self._looks.choose(now)
-        if self._looks.is_close or not self._count or not self._is_foretold:
-            return True
-        before, latest = self._lengths
-        return self._steps in self._lengths or (ends_episode and before != latest)
-
-    def stretch_ended(self, was_watched: bool) -> None:
-        """Another phase has come in the open gap."""
-        self._looks.interrupt()
-        if not self._steps:
-            return
-        self._lengths.append(self._steps)
-        self._steps = 0
-        self._stretches += 1
-        if not was_watched:
-            self._misses += 1
-        self._is_foretold = self._misses <= _FREE_MISSES + _MOST_MISSED_SHARE * self._stretches
-
-    def note_watched(self, gap_s: float, policy_s: float, has_call: bool) -> float:
-        """Return what it adds to the variance of the policy's time, as one of the gaps that are drawn at random."""
-        is_a_pause = gap_s > self._longest_s and not self._was_a_pause
+    def note_watched(self, gap_s: float, policy_s: float, batch: int) -> float:
+        """Return what it adds to the variance of the policy's time. `batch` is 0 for a gap with no call."""
+        is_a_pause = gap_s > self.longest_s and not self._was_a_pause
         self._was_a_pause = is_a_pause  # two in a row are the loop's new pace
-        if is_a_pause or not self._looks.is_close:
+        if is_a_pause:
             return 0.0
-        miss_s, rate = policy_s - gap_s * self._share, self._looks.rate
+        miss_s, rate = policy_s - gap_s * self.share, self.looks.rate
         self._policy_s = _MEMORY * self._policy_s + policy_s
         self._gap_s = _MEMORY * self._gap_s + gap_s
-        self._calls = _MEMORY * self._calls + (1 if has_call else 0)
-        self._count = _MEMORY * self._count + 1
+        self._calls = _MEMORY * self._calls + (1 if batch else 0)
+        self._samples = _MEMORY * self._samples + batch
+        self.count = _MEMORY * self.count + 1
+        self._calls_a_gap = self._calls / self.count
+        if batch:
+            self.batch = round(self._samples / self._calls)
         if self._gap_s:
-            self._share = self._policy_s / self._gap_s
-            self._longest_s = _LONGEST_IN_USUAL_GAPS * self._gap_s / max(self._calls, 1)
+            self.share = self._policy_s / self._gap_s
+            self.longest_s = _LONGEST_IN_USUAL_GAPS * self._gap_s / max(self._calls, 1)
         return (1 - rate) * (miss_s / rate) ** 2
 
-    def divide(self, gap_s: float) -> tuple[float, bool]:
-        """The policy's share of a gap that was not watched, and whether that counts as a call.
+    def next_has_a_call(self) -> bool:
+        """A policy that explores at random is called in only some gaps, and then that many of the others count one."""
+        self._calls_owed += self._calls_a_gap
+        if self._calls_owed <= 0.5:
+            return False
+        self._calls_owed -= 1
+        return True
 
-        A policy that explores at random is called in only some gaps, and then that many of these count.
-        """
-        self.unwatched += 1
-        self._calls_owed += self._calls / self._count
-        is_call = self._calls_owed > 0.5
-        if is_call:
-            self._calls_owed -= 1
-        if gap_s > self._longest_s:
-            return self._share * self._longest_s / gap_s, is_call
-        return self._share, is_call
+
+class Gaps:
+    """A gap is *whole*, or *interrupted* by another phase, such as an update or a mark of the user's.
+
+    Its kind is foretold from the gaps before, and it is drawn as one of that kind. The gap that leads from a long
+    rollout to its updates is always watched. So is every gap of a loop whose updates cannot be foretold.
+    """
+
+    def __init__(self, budget: Budget) -> None:
+        self.whole, self.interrupted = UsualGap(budget), UsualGap(budget)
+        self.drawn_as: UsualGap | None = None  # the open gap; None where it had to be watched
+        self.has_skipped_any = False
+        self._collected = 0  # steps since the latest update
+        self._rollouts: deque[int] = deque([0, 0], maxlen=2)  # the latest ones' steps
+        self._rounds = self._misses = 0
+        self._is_foretold = self._is_ready_for_an_update = True
+        self._steps = self._interrupted_at = self._period = self._next_interruption = 0
+        self._has_a_tail = False
+
+    @property
+    def are_rollouts_long(self) -> bool:
+        return self._rollouts[-1] >= LONG_ROLLOUT
+
+    def step_ended(self, now: float, ends_episode: bool, is_collecting: bool) -> bool:
+        """Return whether the gap that begins now is to be watched."""
+        self._steps += 1
+        if is_collecting:
+            self._collected += 1
+        ends_rollout = is_collecting and self._collected in self._rollouts
+        if ends_rollout or self._steps == self._next_interruption:
+            usual, must_watch = self.interrupted, self._has_a_tail or (ends_rollout and self._collected >= LONG_ROLLOUT)
+        else:
+            usual, must_watch = self.whole, False
+        may_end_here = ends_episode and (not is_collecting or self._rollouts[0] != self._rollouts[1])
+        if must_watch or may_end_here or not self._is_foretold:
+            self.drawn_as, is_watched = None, True
+        else:
+            usual.looks.choose(now)
+            self.drawn_as, is_watched = usual, usual.looks.is_close or not usual.count
+        if is_collecting:
+            self._is_ready_for_an_update = is_watched or ends_rollout
+        return is_watched
+
+    def note_interruption(self) -> None:
+        """Another phase has come in the open gap. Once two such gaps have come equally far apart, a third is due."""
+        period = self._steps - self._interrupted_at
+        if period:
+            self._next_interruption = self._steps + period if period == self._period else 0
+            self._interrupted_at, self._period = self._steps, period
+
+    def note_tail(self, has_one: bool) -> None:
+        """Whether a watched gap had some of the rollout's work before its interruption, which only watching shows."""
+        self._has_a_tail = has_one
+
+    def note_update(self) -> None:
+        """One has come since the latest step that collected."""
+        if not self._collected:
+            return
+        self._rollouts.append(self._collected)
+        self._collected = 0
+        self._rounds += 1
+        if not self._is_ready_for_an_update:
+            self._misses += 1
+        self._is_foretold = self._misses <= _FREE_MISSES + _MOST_MISSED_SHARE * self._rounds

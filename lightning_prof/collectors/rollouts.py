@@ -13,7 +13,7 @@ from lightning_prof._errors import Guard
 from lightning_prof._phases import EVALUATION
 from lightning_prof.collectors.actors import ActorWatch
 from lightning_prof.collectors.base import NEVER, Collector, Section
-from lightning_prof.collectors.gaps import Gaps
+from lightning_prof.collectors.gaps import Gaps, UsualGap
 from lightning_prof.collectors.policy import Observations, PolicyWatch
 from lightning_prof.collectors.purposes import Purposes
 from lightning_prof.hardware.host import children_cpu_seconds
@@ -31,7 +31,6 @@ from lightning_prof.report.schema import Report
 _LEAST_CALLS_FOR_CPU_TIME = 128  # the system counts it in ticks of 10 ms
 _LONGEST_NAME = 60
 _MOST_KNOWN = 4096
-_STEPS_OF_A_LONG_ROLLOUT = 16  # it hardly matters if the first of so many calls of the policy is missed
 _METHODS = ("step", "reset")
 _UNDIVIDED = {"rollout", *EVALUATION, *(f"{name}/rollout" for name in EVALUATION)}
 
@@ -94,13 +93,16 @@ class RolloutWatch(Collector):
         self._envs = 1  # of the latest step
         self._step_calls = self._looked_at = 0
         self._workers_cpu_s: float | None = None  # at the latest look
-        self._policy_batch = 0
+        self._policy_batch = 0  # of the latest call that was seen
         self._round_began_at: int | None = None
         self._round_steps = 0  # the updates' steps, in the round before the open one
         self._known: dict[int, _Known] = {}  # by the id of the environment
         self._size = 0  # of the environment of the latest call
         self._gaps = Gaps(timeline.recorder.budget)
+        self._is_watching = True  # the open gap
         self._gap_began_at: float | None = None  # of a watched one, as long as only the policy has come in it
+        self._has_a_tail = False  # whether some of that gap has been filed before the next call
+        self._before_the_policy = 0.0  # the last boundary before the latest call of a network
         self.unwatched_gap: float | None = None
         self.has_skipped_a_block = False
         self._actors = ActorWatch(timeline.recorder, guard, purposes, self._may_file)
@@ -148,7 +150,7 @@ class RolloutWatch(Collector):
         budget = recorder.budget
         spent_s, began = budget.spent_s, recorder.clock()
         if outer is None and name == "step" and self.unwatched_gap == recorder.last and self._goes_on(env):
-            self._divide_the_gap()
+            self._divide_the_gap(self._gaps.whole, self._marks.between)
         elif outer is None:
             self._guarded(self._file_what_came_before, name, env)
         frame = recorder.frame
@@ -228,13 +230,18 @@ class RolloutWatch(Collector):
             self._marks, self._call_ended_at = marks, None
 
     def _file_what_came_before(self, name: str, env: object) -> None:
-        recorder = self._recorder
+        recorder, gaps = self._recorder, self._gaps
+        was_expected = gaps.drawn_as is gaps.interrupted and self._call_ended_at != recorder.last
+        if name == "step" and not self._is_watching and was_expected and self._goes_on(env):
+            gaps.note_interruption()
+            self._divide_the_gap(gaps.interrupted, None)
+            return
         self._choose_marks()
         if name == "reset" or not self._goes_on(env):
             self._get_to_know(env)
-        if self.unwatched_gap == recorder.last == self._call_ended_at:
+        if not self._is_watching and self._call_ended_at == recorder.last:
             if name == "step":
-                self._divide_the_gap()
+                self._divide_the_gap(gaps.whole, self._marks.between)
             else:
                 recorder.refile_stretch(self._marks.between)
             return
@@ -251,8 +258,9 @@ class RolloutWatch(Collector):
         self._known[id(env)] = _Known(weakref.ref(env), self._size, self._marks)
 
     def _file_a_watched_gap(self, name: str) -> None:
-        recorder, policy, began_at = self._recorder, self._policy, self._gap_began_at
-        is_in_a_stretch = began_at is not None and recorder.last in (began_at, policy.latest_call_at)
+        recorder, policy, gaps, began_at = self._recorder, self._policy, self._gaps, self._gap_began_at
+        is_whole = began_at is not None and recorder.last in (began_at, policy.latest_call_at)
+        since = recorder.last
         policy.start()
         call = policy.take(self._size or self._envs, not self._is_evaluating()) if name == "step" else None
         if call is not None:
@@ -260,33 +268,38 @@ class RolloutWatch(Collector):
         policy_s = 0.0
         if call is not None and call.at == recorder.last and self._may_file():
             recorder.refile_stretch(self._marks.policy, is_call=True)
-            policy_s = recorder.last - call.at
+            since, policy_s = self._before_the_policy, recorder.last - call.at
         elif self._call_ended_at == recorder.last:
             recorder.refile_stretch(self._marks.between)
         else:
-            is_in_a_stretch = False
-        if began_at is None or not is_in_a_stretch:
-            self._gaps.stretch_ended(was_watched=self.unwatched_gap is None)
-        elif name == "step":
-            variance = self._gaps.note_watched(recorder.last - began_at, policy_s, call is not None)
+            is_whole = False
+        if not is_whole:
+            gaps.note_interruption()
+        if not is_whole and self._is_watching:
+            gaps.note_tail(self._has_a_tail)
+        usual = gaps.whole if is_whole else gaps.interrupted
+        if not self._is_watching:  # it is too late for this gap, or for what is left of it after a reset
+            gaps.drawn_as = None
+        if name == "step" and gaps.drawn_as is usual:
+            gap_s = (recorder.last if policy_s or is_whole else recorder.clock()) - since
+            variance = usual.note_watched(gap_s, policy_s, 0 if call is None else call.batch)
             if variance:
                 recorder.frame_of(self._marks.policy).node.variance += variance
-        self.unwatched_gap = None
+        self._is_watching, self.unwatched_gap = True, None
 
-    def _divide_the_gap(self) -> None:
-        """The policy is taken to have been called as it was in the gaps that were watched."""
-        recorder, marks = self._recorder, self._marks
-        share, is_call = self._gaps.divide(recorder.clock() - recorder.last)
-        if share or is_call:
-            recorder.divide_stretch(marks.between, marks.policy, share, is_call)
-        else:
-            recorder.refile_stretch(marks.between)
-        if recorder.frame.evaluation is None and marks is _COLLECTING:
+    def _divide_the_gap(self, usual: UsualGap, rest: Mark | None) -> None:
+        """The policy is taken to have been called as in the gaps that were watched. None stands for the open phase."""
+        recorder, is_call = self._recorder, usual.next_has_a_call()
+        if usual.share and (rest is not None or self._may_file()):
+            recorder.divide_stretch(rest, self._marks.policy, usual.share, usual.longest_s, is_call)
+        elif rest is not None:
+            recorder.refile_stretch(rest)
+        if recorder.frame.evaluation is None and self._marks is _COLLECTING:
             self._step_calls += 1
             if is_call:
                 policy = self._counters.policy
                 policy.calls += 1
-                policy.samples += self._policy_batch
+                policy.samples += usual.batch
 
     def _look_at_the_environment(self, env: object, envs: int) -> None:
         clues = self._counters.environment
@@ -301,37 +314,50 @@ class RolloutWatch(Collector):
 
     def _network_called(self, batch: int) -> None:
         """What led up to it is the rollout's if this looks like the policy again, and not like the first update."""
+        self._before_the_policy = self._recorder.last
         is_between_steps = self._call_ended_at == self._recorder.last and batch == self._policy_batch
         self._recorder.refile_stretch(self._marks.between if is_between_steps else None)
-        if not is_between_steps:
+        if is_between_steps:
+            self._has_a_tail = True
+        else:
             self._gap_began_at = None
         self._call_ended_at = None
 
     def _note_result(self, name: str, envs: int, result: Any) -> None:
         """Count a step, and choose whether the gap after the call is watched. A reset leaves that as it was."""
-        is_watched = self.unwatched_gap is None
+        gaps, is_watched = self._gaps, self._is_watching
         if name == "step":
             ended = episodes_ended(result)
-            if self._recorder.frame.evaluation is None and self._marks is _COLLECTING:
+            is_collecting = self._recorder.frame.evaluation is None and self._marks is _COLLECTING
+            if is_collecting:
                 if self._round_began_at != self._timeline.steps_done:
                     self._note_round()
                 self._envs = self._count_step(envs, result, ended)
-            is_watched = self._gaps.step_ended(self._recorder.last, ended != 0)
-        if is_watched or self._call_ended_at is None:
+            is_watched = gaps.step_ended(self._recorder.last, ended != 0, is_collecting)
+        is_whole = gaps.drawn_as is gaps.whole
+        if is_watched or (is_whole and self._call_ended_at is None):
             self._watch_the_gap(envs, result)
+            return
+        if self._is_watching:
+            self._policy.pause()
+            self._is_watching, self._gap_began_at, gaps.has_skipped_any = False, None, True
+        if is_whole:
+            self.unwatched_gap = self._call_ended_at
         else:
-            if self.unwatched_gap is None:
-                self._policy.pause()
-            self.unwatched_gap, self._gap_began_at = self._call_ended_at, None
+            self._expect_other_phases()
 
     def _watch_the_gap(self, envs: int, result: Any) -> None:
         elements = elements_observed(result)
         self._policy.observations = Observations(elements, envs) if envs and elements is not None else None
-        if self.unwatched_gap is not None and self._call_ended_at is not None:  # a device needs to be told of it
-            self._recorder.refile_stretch(self._marks.between)
-            self._call_ended_at = self._recorder.last
-        self.unwatched_gap, self._gap_began_at = None, self._call_ended_at
+        self._expect_other_phases()
+        self._is_watching, self._gap_began_at, self._has_a_tail = True, self._call_ended_at, False
         self._policy.start()
+
+    def _expect_other_phases(self) -> None:
+        if not self._is_watching and self._call_ended_at is not None and self._recorder.listeners:
+            self._recorder.refile_stretch(self._marks.between)  # a device needs to be told of it
+            self._call_ended_at = self._recorder.last
+        self.unwatched_gap = None
         if self.has_skipped_a_block and torch.is_grad_enabled():  # the loop looks out for its update from there on
             self.has_skipped_a_block = False
             send("gradients_on")
@@ -351,8 +377,9 @@ class RolloutWatch(Collector):
 
     def _note_counted_step(self) -> None:
         self._note_round()
-        self._policy.start()
-        self._policy.take(1, is_counted=True)
+        if self._is_watching:
+            self._policy.start()
+            self._policy.take(1, is_counted=True)
 
     def _note_round(self) -> None:
         step, before = self._timeline.steps_done, self._round_began_at
@@ -360,7 +387,9 @@ class RolloutWatch(Collector):
             return
         self._round_began_at, self._round_steps = step, 0 if before is None else step - before
         self._counters.rounds += 1
-        if self._round_steps > 1 and self._gaps.unwatched and self._gaps.latest_length >= _STEPS_OF_A_LONG_ROLLOUT:
+        self._gaps.note_update()
+        # It hardly matters if the first of a long rollout's calls of the policy is missed.
+        if self._round_steps > 1 and self._gaps.has_skipped_any and self._gaps.are_rollouts_long:
             self.wake_at = step
 
     def batch_done(self, batch: Any) -> None:

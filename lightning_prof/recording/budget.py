@@ -52,10 +52,6 @@ class Looks:
         if self.is_close:
             self._open = now, budget.spent_s
 
-    def interrupt(self) -> None:
-        """Other work has come between two steps, so the open one says nothing of what a look costs."""
-        self._open = None
-
     def _set_rate(self, cost_share: float) -> None:
         self._cost_shares.append(cost_share)
         if self._count <= FIRST_LOOKS:

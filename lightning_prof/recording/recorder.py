@@ -57,7 +57,7 @@ class Shortcut(NamedTuple):
 class EnvWatch(Protocol):
     """Is told of each call of an environment's `step` and `reset`, through the recorder's shortcuts of those names."""
 
-    unwatched_gap: float | None  # the phase boundary at which one began
+    unwatched_gap: float | None  # the phase boundary at which one began, in which no other phase is expected
     has_skipped_a_block: bool  # whether a `no_grad` block in such a gap has sent no events
 
     def actor_stepped(self, envs: int, result: Any) -> None:
@@ -193,16 +193,19 @@ class Recorder:
         if is_call:
             frame.node.calls += 1
 
-    def divide_stretch(self, first: Opener, second: Opener, share: float, is_call: bool) -> None:
-        """The same for two phases, of which the second gets that `share` of the time, and the call."""
-        earlier, later = self.frame_of(first), self.frame_of(second)
+    def divide_stretch(self, first: Opener | None, second: Opener, share: float, most_s: float, is_call: bool) -> None:
+        """The same for two phases. The second gets the call, and that `share` of the first `most_s` seconds."""
+        frame = self.frame
+        earlier = frame if first is None else frame.inner.get(first) or self._new_frame(first)
+        later = frame.inner.get(second) or self._new_frame(second)
         if self.listeners:
             self._notify("divided", earlier.node, later.node)
         now = self.clock()
-        later_s = share * (now - self.last)
+        seconds = now - self.last
+        later_s = share * (seconds if seconds < most_s else most_s)
         for phase_sample in self.phase_samples_since(self.last):
             phase_sample["index"] = earlier.index if phase_sample.get("at", now) < now - later_s else later.index
-        self.row[earlier.index] += now - self.last - later_s
+        self.row[earlier.index] += seconds - later_s
         self.row[later.index] += later_s
         self.last = now
         later.node.is_sampled = True
