@@ -13,7 +13,7 @@ QUICK := not slow and not real_time and not gpu
 OLDEST_LIGHTNING := $(shell sed -n 's/^ *"lightning>=\(.*\)",/\1/p' pyproject.toml)
 # The tests of what leans on CPython's frames, bytecode, monitoring and garbage collector.
 INTERNALS := tests/hooks tests/sampler tests/callbacks/test_windows.py tests/step/test_record.py \
-	tests/callbacks/test_leaks.py tests/memory/test_owners.py
+	tests/callbacks/test_leaks.py tests/memory/test_owners.py tests/memory/test_attributes.py
 
 # Python compiles only what is imported, which is quicker than pip compiling all. It must be able to keep the result.
 unexport PYTHONDONTWRITEBYTECODE

@@ -13,14 +13,16 @@ from lightning_prof._origins import library_of
 
 _WAYS_TO_LOCALS = frozenset(("locals", "f_locals", "getargvalues"))
 _OWN_REFERENCES = 3  # to a frame's dict of locals: the frame's, our variable, and the argument of `getrefcount`
+_ABSENT = object()
 _PLAIN = (list, tuple, dict)
 _LENGTHS_THAT_ONLY_COUNT = ("Tensor", "TensorDataset", "Subset", "ConcatDataset", "tqdm")  # by their classes
 
 
 def _member(kind: type, name: str) -> Any:
     for base in kind.__mro__:
-        if name in vars(base):
-            return vars(base)[name]
+        members = vars(base)
+        if name in members:
+            return members[name]
     return None
 
 
@@ -61,11 +63,24 @@ def function_of(value: Any) -> FunctionType | None:
 
 def is_declared(owner: object, name: str) -> bool:
     """Whether the object or its class has the name, so that no `__getattr__` would be asked for it."""
-    return name in attributes_of(owner) or _member(type(owner), name) is not None
+    return _member(type(owner), name) is not None or own_attribute(owner, name, _ABSENT) is not _ABSENT
+
+
+def own_attribute(owner: object, name: str, default: Any = None) -> Any:
+    """`attributes_of(owner).get(name, default)`, which spares the instance where its class has no such member."""
+    if _member(type(owner), name) is not None:
+        return attributes_of(owner).get(name, default)
+    try:
+        return object.__getattribute__(owner, name)
+    except AttributeError:
+        return default
 
 
 def attributes_of(owner: object) -> dict[str, Any]:
-    """The instance's own `__dict__`; empty if it has none, or if a proxy has put a property in its place."""
+    """The instance's own `__dict__`; empty if it has none, or if a proxy has put a property in its place.
+
+    This can slow the instance down for good. `_attributes.py` says why, and has the way for one that lives long.
+    """
     member = _member(type(owner), "__dict__")
     if member is None or type(member) is property:
         return {}

@@ -14,6 +14,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.data import Dataset, IterableDataset
 
+from lightning_prof._attributes import AttributeReader
 from lightning_prof._inert import attribute_of, attributes_of, items_of, weights_of
 from lightning_prof._origins import FOUNDATIONS, library_of
 from lightning_prof.collectors.base import Collector, Section
@@ -37,6 +38,7 @@ class _State:
         self.names_used: set[str] = set()
         self.caches: set[str] = set()  # the attributes and globals into which a fetch puts what it has made
         self._seen: set[int] = set()
+        self._without_dict = AttributeReader()
         pending: deque[tuple[str, object, int]] = deque([(type(dataset).__name__, dataset, 0)])
         while pending and len(self.marks) < _MAX_OBJECTS:
             name, value, depth = pending.popleft()
@@ -55,7 +57,7 @@ class _State:
         elif not issubclass(kind, type | ModuleType | Tensor | nn.Module) and _is_opened(kind):
             for index, item in enumerate(items_of(value, _ITEMS_OPENED) or []):
                 yield f"{name}[{index}]", item
-            for key, item in list(dict.items(attributes_of(value))):
+            for key, item in list(dict.items(self._without_dict.read(value) or attributes_of(value))):
                 yield f"{name}.{key}", item
             if issubclass(kind, Dataset) or hasattr(kind, "__getitem__"):
                 self.caches |= _filled_by_a_fetch(kind)

@@ -10,7 +10,7 @@ from typing import Any
 from torch.compiler import is_dynamo_compiling
 
 from lightning_prof._errors import Guard
-from lightning_prof._inert import attribute_of, attributes_of, is_declared
+from lightning_prof._inert import attribute_of, is_declared, own_attribute
 from lightning_prof._patches import Disposable, around
 from lightning_prof.hooks.events import or_shortcut
 from lightning_prof.hooks.installer import Hook, wrapping_in_subclasses
@@ -78,7 +78,7 @@ def _num_envs(env: Any) -> int:
         if is_declared(env, "num_envs"):
             count = attribute_of(env, "num_envs")
             return int(count) if isinstance(count, int) else 0
-        env = attributes_of(env).get("env")
+        env = own_attribute(env, "env")
         if env is None:
             break
     return 1
@@ -127,7 +127,7 @@ def library_of_environment(env: object) -> str:
 def unwrapped(env: object) -> object:
     """The environment, or the vector of them, that is inside all the wrappers."""
     for _ in range(_MOST_WRAPPERS):
-        inner = attributes_of(env).get("venv", attributes_of(env).get("env"))
+        inner = own_attribute(env, "venv", own_attribute(env, "env"))
         if inner is None:
             break
         env = inner

@@ -21,6 +21,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lightning_prof._attributes import AttributeReader
 from lightning_prof._inert import locals_of
 from lightning_prof._origins import FOUNDATIONS, LIGHTNING, PROFILER, library_of
 
@@ -124,6 +125,7 @@ class ObjectReader:
         self._user_paths = user_paths
         self._facts: dict[int, ClassFacts] = {}
         self._fields: dict[int, dict[str, Any]] = {}
+        self._without_dict = AttributeReader()
 
     def is_users(self, file: str) -> bool:
         return library_of(file) in (None, f"{PROFILER}.workloads") or file.startswith(self._user_paths)
@@ -164,14 +166,9 @@ class ObjectReader:
     def _attributes(self, value: Any, facts: ClassFacts) -> dict[str, object]:
         """They include a module's layers and buffers, and the class itself if it may have variables of its own."""
         kind = type(value)
-        found: dict[Any, Any] = {}
-        for name, field in self._fields_of(kind).items():
-            with suppress(AttributeError):  # a slot that was never set
-                content = field.__get__(value)
-                if name == "__dict__":
-                    found.update(dict.items(content))
-                else:
-                    found[name] = content
+        found: dict[Any, Any] | None = None if facts.is_module else self._without_dict.read(value)
+        if found is None:
+            found = _read_fields(value, self._fields_of(kind))
         if facts.is_module:
             found = _module_attributes(found)
         if facts.files:
@@ -210,6 +207,18 @@ def _field_descriptors(kind: type) -> dict[str, Any]:
             if is_dict or (has_slots and type(member) is MemberDescriptorType):
                 descriptors[name] = member
     return descriptors
+
+
+def _read_fields(value: object, descriptors: dict[str, Any]) -> dict[Any, Any]:
+    found: dict[Any, Any] = {}
+    for name, field in descriptors.items():
+        with suppress(AttributeError):  # a slot that was never set
+            content = field.__get__(value)
+            if name == "__dict__":
+                found.update(dict.items(content))
+            else:
+                found[name] = content
+    return found
 
 
 def _module_attributes(fields: dict[Any, Any]) -> dict[Any, Any]:
