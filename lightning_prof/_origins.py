@@ -7,6 +7,7 @@ import sysconfig
 from collections.abc import Collection, Iterable, Sequence
 from functools import lru_cache
 from glob import escape, glob
+from operator import attrgetter
 from pathlib import Path
 
 PROFILER = "lightning_prof"
@@ -28,6 +29,7 @@ _GENERATED_BY_TORCH = re.compile(r"^<eval_with_key>|torchinductor_|[/\\]\w\w[/\\
 _ANY_STANDARD_LIBRARY = re.compile(r"^<frozen|/lib(64)?/python\d[\d.]*t?/|\\Lib\\")
 _TORCH_CHECKOUT = re.compile(r"(^|[/\\]pytorch[/\\])torch[/\\]|[/\\]torch[/\\](_\w+|autograd|nn|optim)([/\\]|\.py$)")
 _ANY_PROFILER = re.compile(r"[/\\]lightning_prof[/\\](_\w+\.py$|(hooks|loops|collectors|recording|tensors)[/\\])")
+_name_of = attrgetter("__name__")
 
 
 @lru_cache(16384)  # room for every module of a large program, as they are asked about in turn
@@ -114,4 +116,4 @@ def folders_of_libraries(files: Iterable[str]) -> tuple[str, ...]:
 
 def is_a(instance: object, class_name: str) -> bool:
     """`isinstance` by name, which holds in both of Lightning's namespaces."""
-    return any(kind.__name__ == class_name for kind in type(instance).__mro__)
+    return class_name in map(_name_of, type(instance).__mro__)

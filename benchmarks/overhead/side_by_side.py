@@ -28,6 +28,7 @@ PROGRAMS = {
     "ppo": ["ppo.py", "4"],
     "small_ppo": ["ppo.py", "1"],
     "dqn": ["dqn.py"],
+    "simulator": ["simulator.py"],
 }
 TOOLS = (
     "bare",

@@ -40,7 +40,7 @@ from lightning_prof.collectors.process import CpuWatch, DebugSettings, GarbageCo
 from lightning_prof.collectors.progress import TimeLeft
 from lightning_prof.collectors.ranks import RankWaits
 from lightning_prof.collectors.repetition import CheckpointedSegments, GradientSharing, LayerHooks
-from lightning_prof.collectors.rollouts import RolloutWatch
+from lightning_prof.collectors.rollouts.collector import RolloutWatch
 from lightning_prof.collectors.system import SystemFacts
 from lightning_prof.collectors.throughput import SampleCount, TokenCount
 from lightning_prof.engine.config import DEFAULT_WINDOW_STEPS, Config, Options

@@ -10,7 +10,7 @@ from lightning_prof.collectors.base import Dispatcher
 from lightning_prof.collectors.generation import GenerationWatch
 from lightning_prof.collectors.metrics import Counts
 from lightning_prof.collectors.purposes import Purposes
-from lightning_prof.collectors.rollouts import RolloutWatch
+from lightning_prof.collectors.rollouts.collector import RolloutWatch
 from lightning_prof.recording.counters import Counters
 from lightning_prof.recording.marks import this_thread
 from lightning_prof.recording.recorder import Listener, Recorder, running

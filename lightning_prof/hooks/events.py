@@ -8,7 +8,8 @@
 | `capture_begins`, `replay_begins` | the CUDA graph |
 | `compile_begins` | the backend, where it is given by position |
 | each of those with `_ended` | the result, and the error |
-| `gradients_off`, `gradients_on` | none |
+| `gradients_off` | the frame that enters the block |
+| `gradients_on` | none |
 | `saving` | the object that `torch.save` writes to a file |
 
 The hooks that every step calls have two ways. The general one keeps Dynamo out and looks for the follower. While
@@ -35,11 +36,13 @@ outside_dynamo: Decorator = _disable_dynamo
 # The names of the hooks that have shortcuts
 BLOCK_BEGINS, BLOCK_ENDS = "no_grad begins", "no_grad ends"
 BLOCKS = (BLOCK_BEGINS, BLOCK_ENDS)
+UPDATE = "update"
 _PAIRED_EVENTS = ("fetch", "backward")
 STEP_PHASES = {
     path: automatic_phase(path, ignores=(path, *BLOCKS))
     for path in ("gradient/zero_grad", "gradient/clip", "gradient/scheduler", "gradient/scaler")
 }
+_BELOW_THE_BLOCK = 2  # frames: a shortcut's, and its wrapper's
 
 
 class Follower(Protocol):
@@ -81,13 +84,14 @@ def close_all_shortcuts() -> None:
 
 
 def _close_shortcuts(recorder: Recorder) -> None:
-    for name in (*_PAIRED_EVENTS, *STEP_PHASES, *BLOCKS):
+    for name in (*_PAIRED_EVENTS, *STEP_PHASES, *BLOCKS, UPDATE):
         recorder.shortcuts.pop(name, None)
 
 
 def _shortcuts_to(follower: Follower, recorder: Recorder) -> dict[str, Shortcut]:
     blocks = _Blocks(follower, recorder)
     shortcuts = {BLOCK_BEGINS: Shortcut(blocks.begins, None), BLOCK_ENDS: Shortcut(None, blocks.ended)}
+    shortcuts[UPDATE] = Shortcut(None, None)  # its hooks are called as they are, since there is no Dynamo to keep out
     for event in _PAIRED_EVENTS:
         shortcuts[event] = Shortcut(
             partial(follower.on_event, f"{event}_begins"), partial(follower.on_event, f"{event}_ended")
@@ -114,12 +118,12 @@ class _Blocks:
     def begins(self, _: object) -> None:
         if not torch.is_grad_enabled():
             return
-        watch = self._recorder.env_watch
-        if watch is not None and watch.unwatched_gap == self._recorder.last:
-            self._skipped_in, watch.has_skipped_a_block = watch.unwatched_gap, True
+        recorder = self._recorder
+        if recorder.unwatched_gap == recorder.last:
+            self._skipped_in, recorder.has_skipped_a_block = recorder.last, True
         else:
             self._skipped_in = None
-            self._follower.on_event("gradients_off")
+            self._follower.on_event("gradients_off", sys._getframe(_BELOW_THE_BLOCK))
 
     def ended(self, result: None, error: BaseException | None) -> None:
         if self._skipped_in != self._recorder.last and torch.is_grad_enabled():

@@ -4,6 +4,7 @@ import io
 import sys
 from collections.abc import Callable, Hashable
 from functools import partial
+from types import FrameType
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from lightning_prof._phases import GRAPH_REPLAY
 from lightning_prof.hooks.events import (
     BLOCK_BEGINS,
     BLOCK_ENDS,
+    UPDATE,
     close_all_shortcuts,
     or_shortcut,
     outside_dynamo,
@@ -72,7 +74,7 @@ def sending_updates(position: int, step: _Function) -> _Function:
     return around(step, before, after)
 
 
-@outside_dynamo
+@or_shortcut(UPDATE, outside_dynamo)
 def _before_update(optimizer: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
     """A closure, as for LBFGS, runs forward and backward inside the update, so it gets a phase of its own."""
     has_positional_closure = len(args) > 1 and callable(args[1])
@@ -85,7 +87,7 @@ def _before_update(optimizer: Any, args: _Arguments, kwargs: dict[str, Any]) -> 
     return None
 
 
-@outside_dynamo
+@or_shortcut(UPDATE, outside_dynamo)
 def _after_update(optimizer: Any, args: _Arguments, kwargs: dict[str, Any]) -> None:
     send("update_ended", None, None)
 
@@ -102,15 +104,14 @@ def _sending_gradients_on(leave: _Function) -> _Function:
 def _sending_gradients_off(enter: _Function) -> _Function:
     def wrapped(*args: Any) -> None:
         if torch.is_grad_enabled():
-            send("gradients_off")
+            send("gradients_off", sys._getframe(1))
         enter(*args)
 
     return outside_dynamo(wrapped)
 
 
-def entered_block() -> tuple[Hashable, str]:
+def entered_block(frame: FrameType) -> tuple[Hashable, str]:
     """What tells the `no_grad` block that is being entered from the others, and the name of its function."""
-    frame = sys._getframe(1)
     while frame.f_back is not None and library_of(frame.f_code.co_filename) in ("torch", PROFILER):
         if frame.f_code.co_name == "decorate_context":  # the block is a whole function, which is still to run
             break

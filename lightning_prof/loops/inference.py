@@ -10,17 +10,17 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cache
 from traceback import walk_stack
+from types import FrameType
 from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
-from torch.nn.modules.module import register_module_forward_pre_hook
-from torch.utils.hooks import RemovableHandle
 
 from lightning_prof._inert import weights_of
 from lightning_prof._phases import top_of
 from lightning_prof.collectors.purposes import Purposes, phase_by_name
 from lightning_prof.hooks.events import uses_compile
+from lightning_prof.hooks.module_calls import ModuleCallHook
 from lightning_prof.hooks.torch import entered_block
 from lightning_prof.recording.marks import Mark, this_thread
 from lightning_prof.recording.timeline import Timeline
@@ -67,7 +67,7 @@ class InferenceWatch:
     def __init__(self, timeline: Timeline, purposes: Purposes, send: Callable[..., None]) -> None:
         """`send` passes an event on through the driver's guard."""
         self._timeline, self._recorder, self._purposes, self._send = timeline, timeline.recorder, purposes, send
-        self._hook: RemovableHandle | None = None
+        self._hook = ModuleCallHook()
         self._blocks: dict[Hashable, _Block] = {}
         self._block: _Block | None = None  # the one that is open
         self._calls: Counter[int] = Counter()  # by the id of the module
@@ -76,30 +76,32 @@ class InferenceWatch:
         self._open: Mark | None = None
         self._is_by_name = False  # whether only its function's name has made the open block a phase
 
-    def block_begins(self) -> None:
-        """Gradients are about to go off."""
+    def block_begins(self, caller: FrameType) -> None:
+        """Gradients are about to go off. `caller` is the frame that enters the block, or a wrapper's below that."""
         recorder = self._recorder
         if self._block is not None or self._is_claimed():
             return
         if recorder.env_watch is not None and recorder.env_watch.is_between_steps():
             return  # it is the policy's
-        place, function = entered_block()
-        if place not in self._blocks and len(self._blocks) >= _MOST_BLOCKS:
-            return
-        block = self._block = self._blocks.setdefault(place, _Block())
+        place, function = entered_block(caller)
+        if place not in self._blocks:
+            if len(self._blocks) >= _MOST_BLOCKS:
+                return
+            self._blocks[place] = _Block()
+        block = self._block = self._blocks[place]
         if self._found is not None and self._found[0] is block and self._since == recorder.last:
             self._enter(self._found[1])
         elif block.steps >= _STEPS_WATCHED:
             return
         elif uses_compile():
             self._judge_by_name(block, function)
-        elif self._hook is None:
-            self._hook = register_module_forward_pre_hook(self._before_forward)
+        elif not self._hook.is_set:
+            self._hook.set(self._before_forward)
 
     def block_ended(self) -> None:
         """Gradients are on again. A count goes on, since each of a rollout's calls may have a block of its own."""
         self._block, self._is_by_name = None, False
-        if not self._calls:
+        if self._hook.is_set and not self._calls:
             self.stop_counting()
         if self._open is not None:
             mark, self._open = self._open, None
@@ -117,13 +119,12 @@ class InferenceWatch:
             self._recorder.tree.by_path[path].calls -= 1
 
     def stop_counting(self) -> None:
-        hook, self._hook = self._hook, None
-        if hook is not None:
-            hook.remove()
+        if self._hook.is_set:
+            self._hook.remove()
             self._calls.clear()
 
     def training_goes_on(self) -> None:
-        if self._hook is not None or self._block is not None or self._open is not None:
+        if self._hook.is_set or self._block is not None or self._open is not None:
             self.stop_counting()
             self.block_ended()
 
@@ -159,7 +160,7 @@ class InferenceWatch:
             return
         if not self._calls or self._since != self._recorder.last:
             self._send("first_module_call")
-        if self._hook is not None:
+        if self._hook.is_set:
             self._calls[id(module)] += 1
             if self._calls[id(module)] == LEAST_CALLS:
                 self._send("repeated_module_call", module)

@@ -33,6 +33,7 @@ class Looks:
     def __init__(self, budget: Budget) -> None:
         self.rate = 1.0
         self.is_close = True  # the look at the open step
+        self.steps_to_a_look = 0  # the one that gets it included; 0 while the next is still to be drawn
         self._budget = budget
         self._draw = Random(0).random  # the global generator belongs to training
         self._count = 0
@@ -48,9 +49,19 @@ class Looks:
             self._open = None
             if now > began and budget.is_kept:
                 self._set_rate((budget.spent_s - spent_s) / (now - began))
-        self.is_close = self._draw() < self.rate or budget.open_windows > 0
+        if not self.steps_to_a_look:
+            self.steps_to_a_look = 1
+            while self._draw() >= self.rate:
+                self.steps_to_a_look += 1
+        self.steps_to_a_look -= 1
+        self.is_close = not self.steps_to_a_look or budget.open_windows > 0
         if self.is_close:
             self._open = now, budget.spent_s
+
+    def pass_over(self, steps: int) -> None:
+        """In place of `choose`, for fewer steps than there are to the next look."""
+        self._count += steps
+        self.steps_to_a_look -= steps
 
     def _set_rate(self, cost_share: float) -> None:
         self._cost_shares.append(cost_share)

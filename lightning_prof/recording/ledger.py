@@ -101,17 +101,21 @@ class Ledger:
     def summed(self) -> "Ledger":
         spans, self._unsummed = self._unsummed, []
         timed: list[tuple[Span, list[float]]] = []
-        for entry in spans:
-            span, row = entry
+        collected = [sum(compress(row, self._tree.in_collection)) for _, row in spans]
+        last_turn = _last_turn_of_ordinary_rounds([span for span, _ in spans], collected)
+        for index, entry in enumerate(spans):
+            (span, row), collected_s = entry, collected[index]
             if span.epoch != self.epochs.number:
                 self._take_timed_steps(timed)
                 self.epochs.turn_to(span.epoch, self.totals(), self.timed.copy(), self.untimed.steps)
-            collected_s = sum(compress(row, self._tree.in_collection))
             self.collected_s += collected_s
             self._collected_since_step_s += collected_s
             if collected_s and self.rounds.may_turn():
-                self._take_timed_steps(timed)
-                self.rounds.turn(self.totals(), self.timed.copy(), self.untimed.steps)
+                if index < last_turn and self.rounds.has_room():
+                    self.rounds.run_on()
+                else:
+                    self._take_timed_steps(timed)
+                    self.rounds.turn(self.totals(), self.timed.copy(), self.untimed.steps)
             if span.step is not None:
                 self.rounds.add_step()
                 span.collected_s, self._collected_since_step_s = self._collected_since_step_s, 0.0
@@ -198,6 +202,14 @@ class Ledger:
             self.blocks.add(Stretch(row=row))
 
 
+def _last_turn_of_ordinary_rounds(spans: list[Span], collected: list[float]) -> int:
+    """The index of the last span that begins a round; 0 if any of the spans may set its round apart from the others."""
+    if any(span.warmup or span.captured or span.ends_run for span in spans):
+        return 0
+    indices = range(len(spans) - 1, 0, -1)
+    return next((index for index in indices if collected[index] and spans[index - 1].step is not None), 0)
+
+
 class Iterations:
     """Sums epochs or rounds, keeping apart those that are whole and undisturbed."""
 
@@ -207,6 +219,7 @@ class Iterations:
         self.complete = False
         self.disturbed = False
         self.blocks = Series()
+        self._together = 1  # how many are summed as one, up to the open one
         self._block_began: tuple[list[float], Work, int] | None = None
         self._sums: dict[tuple[bool, bool], tuple[int, list[float]]] = {}
 
@@ -216,10 +229,11 @@ class Iterations:
             totals_then, timed_then, untimed_then = self._block_began
             work, row = timed.since(timed_then), minus(totals, totals_then)
             untimed = untimed_steps - untimed_then
-            self.blocks.add(Stretch(self.number, 1, work.steps, work.step_s, work.samples, 0.0, untimed, row))
+            block = Stretch(self.number, self._together, work.steps, work.step_s, work.samples, 0.0, untimed, row)
+            self.blocks.add(block)
         if self.number is not None or self._block_began is None:  # time between two epochs goes with the later
             self._block_began = (totals, timed, untimed_steps)
-        self.number, self.began = number, totals
+        self.number, self.began, self._together = number, totals, 1
         self.complete = self.disturbed = False
 
     def mean(self, totals: list[float]) -> tuple[int, int, list[float]]:
@@ -238,7 +252,7 @@ class Iterations:
             return self._sums
         kind = (not self.complete, self.disturbed)  # sorts the most telling kind first
         count, row = self._sums.get(kind, (0, []))
-        return {**self._sums, kind: (count + 1, plus(row, minus(totals, self.began)))}
+        return {**self._sums, kind: (count + self._together, plus(row, minus(totals, self.began)))}
 
 
 class Rounds(Iterations):
@@ -263,6 +277,17 @@ class Rounds(Iterations):
             self.earlier_steps = self.steps
         self.turn_to(self.begun, totals, timed, untimed_steps)
         self.begun += 1
+        self.steps = 0
+
+    def has_room(self) -> bool:
+        """Whether the next round can be summed as one with the open one, which saves time where rounds are tiny."""
+        return self.number is not None and not self.disturbed and self._together < self.blocks.room
+
+    def run_on(self) -> None:
+        """Begin that round. It must stay undisturbed, and end with a `turn` before the ledger is read."""
+        self.number, self.earlier_steps = self.begun, self.steps
+        self.begun += 1
+        self._together += 1
         self.steps = 0
 
     def add_step(self) -> None:

@@ -57,9 +57,6 @@ class Shortcut(NamedTuple):
 class EnvWatch(Protocol):
     """Is told of each call of an environment's `step` and `reset`, through the recorder's shortcuts of those names."""
 
-    unwatched_gap: float | None  # the phase boundary at which one began, in which no other phase is expected
-    has_skipped_a_block: bool  # whether a `no_grad` block in such a gap has sent no events
-
     def actor_stepped(self, envs: int, result: Any) -> None:
         """Is called on a thread other than the one that trains."""
 
@@ -95,6 +92,9 @@ class Recorder:
         self.phase_samples: deque[PhaseSample] = deque(maxlen=MAX_PHASE_SAMPLES)
         self.counters: Counters | None = None  # these two are set while a run records
         self.env_watch: EnvWatch | None = None
+        # The boundary at which a gap between an environment's steps began, if nothing is expected or watched for in it
+        self.unwatched_gap: float | None = None
+        self.has_skipped_a_block = False  # whether a `no_grad` block in such a gap has sent no events
         self._ledger = Ledger(self.tree, recent_steps)
         self._guard = guard
         self._kept_frames = 0

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from lightning_prof import phase, profile
-from lightning_prof.collectors import policy, rollouts
+from lightning_prof.collectors.rollouts import collector, policy
 from lightning_prof.loops.plain import first_call
-from tests.toys import assert_sound, full_report, spend
+from tests.toys import assert_sound, full_report, one_warning, spend
 
 
 class Corridor(gymnasium.Env):
@@ -140,6 +140,58 @@ def environments_in_turn(agent):
         agent.learn()
 
 
+def an_update_after_every_step_once_there_is_data(agent):
+    env = Corridor()
+    env.reset()
+    for _ in range(300):
+        if env.step(0)[2]:
+            env.reset()
+    for _ in range(1200):
+        take_steps(agent, env, 1)
+        agent.learn(1)
+
+
+def short_rollouts_with_a_last_value(agent):
+    env = Corridor()
+    env.reset()
+    for _ in range(300):
+        take_steps(agent, env, 5)
+        spend(1)
+        with torch.no_grad():
+            agent(torch.zeros(4))
+        agent.learn(1)
+
+
+def checkpoints_at_odd_places(agent):
+    env, random = Corridor(), Random(5)
+    env.reset()
+    for _ in range(30):
+        for _ in range(64):
+            take_steps(agent, env, 1)
+            if random.random() < 0.01:
+                torch.save({}, "checkpoint.pt")
+        agent.learn()
+
+
+def a_mark_in_every_gap(agent):
+    env = Corridor()
+    env.reset()
+    for _ in range(30):
+        for _ in range(64):
+            take_steps(agent, env, 1)
+            with phase("rollout/store"):
+                spend(0.1)
+        agent.learn()
+
+
+INTERRUPTED = [
+    an_update_after_every_fourth_step,
+    an_update_after_every_step_once_there_is_data,
+    checkpoints_at_odd_places,
+    a_mark_in_every_gap,
+]
+
+
 def run(loop, **options):
     agent = Agent()
     with profile(agent, agent.optimizer, record_operators=False, sample_stacks=False, **options) as profiled:
@@ -161,9 +213,10 @@ def share(report, path):
         rollouts_of_any_length,
         a_short_last_minibatch,
         evaluations_right_after_rollouts,
-        an_update_after_every_fourth_step,
         one_block_around_each_rollout,
         environments_in_turn,
+        short_rollouts_with_a_last_value,
+        *INTERRUPTED,
     ],
 )
 def test_sampling_keeps_the_counts_and_the_shares(loop):
@@ -214,21 +267,67 @@ def test_few_of_the_updates_are_hooked(monkeypatch):
     assert len(hooked) < 40 * 32 / 5
 
 
-def test_few_of_the_policys_calls_are_hooked(monkeypatch):
-    hooks, register = [], policy.register_module_forward_pre_hook
-    monkeypatch.setattr(policy, "register_module_forward_pre_hook", lambda hook: hooks.append(1) or register(hook))
-    run(fixed_rollouts, time_every_step=True)
-    when_exact = len(hooks)
-    hooks.clear()
-    run(fixed_rollouts)
-    assert len(hooks) < when_exact / 5
+@pytest.mark.parametrize("loop", [fixed_rollouts, *INTERRUPTED])
+def test_few_of_the_policys_calls_are_hooked(loop, monkeypatch):
+    hooked, note_call = [], policy.PolicyWatch._note_call
+    monkeypatch.setattr(policy.PolicyWatch, "_note_call", lambda *args: hooked.append(1) or note_call(*args))
+    run(loop, time_every_step=True)
+    when_exact = len(hooked)
+    hooked.clear()
+    run(loop)
+    assert len(hooked) < when_exact / 5
+
+
+def test_most_steps_of_a_long_rollout_go_the_quick_way(monkeypatch):
+    calls, call_begins = [], collector.RolloutWatch.call_begins
+    monkeypatch.setattr(collector.RolloutWatch, "call_begins", lambda *args: calls.append(1) or call_begins(*args))
+    assert run(fixed_rollouts).phases["rollout/env_step"].calls == 30 * 64
+    assert len(calls) < 30 * 64 / 4
+
+
+def test_an_error_in_a_quick_step_has_its_phase_and_the_steps_before_it_count():
+    class Failing(Corridor):
+        steps = 0
+
+        def step(self, action):
+            self.steps += 1
+            if self.steps == 1500:
+                raise OSError("the simulator has crashed")
+            return super().step(action)
+
+    agent = Agent()
+    with pytest.raises(OSError, match="crashed"), profile(agent, agent.optimizer, sample_stacks=False) as profiled:
+        fixed_rollouts(agent, Failing)
+    report = profiled.report
+    assert (report.error.phase, report.counts["env_steps"].total) == ("rollout/env_step", 1499)
+    assert report.rollouts.policy_calls == pytest.approx(1500, rel=0.01)
+
+
+def test_flags_that_cannot_be_read_in_a_quick_step_are_one_warning():
+    class Odd(Corridor):
+        steps = 0
+
+        def step(self, action):
+            self.steps += 1
+            result = super().step(action)
+            return (*result[:2], np.zeros(2), np.zeros(3), {}) if self.steps == 1500 else result
+
+    agent, env = Agent(), Odd((10**6,))
+    with one_warning("watching the environments"), profile(agent, agent.optimizer, sample_stacks=False) as profiled:
+        env.reset()
+        for _ in range(30):
+            for _ in range(64):
+                agent.act(env)
+            agent.learn()
+    assert (env.steps, profiled.report.steps.count) == (30 * 64, 120)
+    assert not torch.nn.modules.module._global_forward_pre_hooks
 
 
 def test_an_environment_is_asked_for_its_size_only_at_a_reset(monkeypatch):
-    monkeypatch.setattr(rollouts, "envs_in", Mock(wraps=rollouts.envs_in))
+    monkeypatch.setattr(collector, "envs_in", Mock(wraps=collector.envs_in))
     phases = run(environments_in_turn).phases
     resets = phases["rollout/env_reset"].calls + phases["validation/rollout/env_reset"].calls
-    assert rollouts.envs_in.call_count == resets
+    assert collector.envs_in.call_count == resets
 
 
 def test_a_vector_that_takes_the_place_of_a_smaller_one_is_counted_at_its_own_size():
@@ -285,6 +384,14 @@ def test_the_console_says_what_was_sampled(capsys):
     assert "rollout/policy was sampled, to within" in full_report(capsys)
     run(fixed_rollouts, time_every_step=True)
     assert "sampled" not in full_report(capsys)
+
+
+@pytest.mark.parametrize("loop", INTERRUPTED)
+def test_on_a_device_interrupted_gaps_keep_their_shares(loop, cuda):
+    exact, sampled = run(loop, time_every_step=True), run(loop)
+    assert sampled.timeline == "device"
+    for path in exact.phases:
+        assert share(sampled, path) == pytest.approx(share(exact, path), abs=0.03), path
 
 
 def test_on_a_device_few_events_are_recorded_in_a_rollout(cuda, monkeypatch):

@@ -13,10 +13,11 @@ from hypothesis import strategies as st
 from lightning_prof._errors import Guard
 from lightning_prof.collectors.memory.peaks import Readings
 from lightning_prof.collectors.times import summarize
-from lightning_prof.recording.ledger import Span
+from lightning_prof.recording.ledger import Ledger, Span
 from lightning_prof.recording.marks import Mark, clean_name, this_thread
 from lightning_prof.recording.recorder import Listener, Recorder
 from lightning_prof.recording.statistics import Distribution
+from lightning_prof.recording.tree import PhaseTree
 from lightning_prof.report.reading import parse_report
 from lightning_prof.report.schema import to_json
 from tests.toys import Clock, assert_sound
@@ -131,3 +132,23 @@ def test_memory_and_report_size_do_not_grow_with_the_run():
     finally:
         tracemalloc.stop()
     assert sizes[1] == pytest.approx(sizes[0], rel=0.15)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_tiny_rounds_that_are_summed_together_give_what_each_alone_does(seed):
+    chance, tree = random.Random(seed), PhaseTree("fit", Guard())
+    one_by_one, in_batches = Ledger(tree), Ledger(tree)
+    for number in range(6000):
+        row = [0.0] * len(tree.nodes)
+        row[tree.by_path["gradient"].index] = chance.randrange(1, 9)
+        row[tree.by_path["rollout"].index] = chance.choice([0, 1, 2])
+        step, captured = chance.choice([number, number, None]), chance.random() < 0.002
+        for ledger in (one_by_one, in_batches):
+            ledger.add(Span(step, epoch=number // 700, captured=captured, samples=3, ends_run=number == 5999), row)
+        one_by_one.summed()
+        if chance.random() < 0.01 or number == 5999:
+            rounds = [ledger.summed().rounds for ledger in (one_by_one, in_batches)]
+            assert rounds[0].mean(one_by_one.totals()) == rounds[1].mean(in_batches.totals())
+            assert (rounds[0].begun, rounds[0].began) == (rounds[1].begun, rounds[1].began)
+            assert rounds[0].blocks.stretches() == rounds[1].blocks.stretches()
+    assert in_batches.rounds.blocks.length >= 8

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from types import CodeType, FrameType
 from typing import Any, Protocol, TypeVar
 
@@ -57,6 +57,12 @@ class Script(Protocol):
     def optimizer_made(self, optimizer: Any) -> None: ...
 
 
+@cache
+def _handler_of(event: str) -> str:
+    """Python finds a method several times as fast by a name that it has interned."""
+    return sys.intern(f"_{event}")
+
+
 class PlainDriver:
     """Recording starts when this is made, and ends with `finish` or `discard`."""
 
@@ -86,6 +92,7 @@ class PlainDriver:
 
     def _start_run(self, standby: Standby) -> None:
         self.run = run = Run(self._loop, self._requested, standby)
+        self._recorder = run.timeline.recorder
         self._tracker = StepTracker(run.timeline, self._step_done, self._loop.is_evaluating)
         self._loop.follow(self._tracker, lambda: run.timeline.steps_done)
         self._inference = InferenceWatch(run.timeline, self._loop.purposes, self.on_event)
@@ -167,24 +174,24 @@ class PlainDriver:
 
     def on_event(self, event: str, *args: Any) -> None:
         """The one way in. An iterator can be freed at any moment, even in the middle of another event."""
-        guard, timeline = self.run.guard, self.run.timeline
-        if self._is_busy or this_thread.recorder is not timeline.recorder or _JOB in guard.warnings:
+        recorder = self._recorder
+        if self._is_busy or this_thread.recorder is not recorder:
             return
-        if event == "optimizer_made" and self._script is not None:  # it is no handler, since `finish` sends events
-            self._script.optimizer_made(*args)
-        handler = getattr(self, f"_{event}", None)
+        handler = getattr(self, _handler_of(event), None)
         if handler is None:
+            if event == "optimizer_made" and self._script is not None:  # it is no handler, since `finish` sends events
+                self._script.optimizer_made(*args)
             return
-        budget = timeline.recorder.budget
+        budget = recorder.budget
         spent_s, began = budget.spent_s, budget.clock()
         self._is_busy = True
         try:
             handler(*args)
         except Exception as error:  # noqa: BLE001 - it becomes a warning
-            guard.note_fault(_JOB, error)
+            self.run.guard.note_fault(_JOB, error)
             self._inference.stop_counting()
             self._first_call.stop()
-            self.run.give_up()
+            self.run.give_up()  # the thread has no recorder from then on
         finally:
             self._is_busy = False
         budget.spent_s = spent_s + budget.clock() - began
@@ -329,9 +336,9 @@ class PlainDriver:
         if self._updates_by_hand and error is None:
             self._tracker.next_step()
 
-    def _gradients_off(self) -> None:
+    def _gradients_off(self, caller: FrameType) -> None:
         if self._open_capture() is None:
-            self._inference.block_begins()
+            self._inference.block_begins(caller)
 
     def _first_module_call(self) -> None:
         self._inference.first_call()

@@ -11,13 +11,12 @@ from typing import Any
 import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
-from torch.nn.modules.module import register_module_forward_pre_hook
-from torch.utils.hooks import RemovableHandle
 
 from lightning_prof._origins import PROFILER, library_of
 from lightning_prof._phases import GENERATE
-from lightning_prof.collectors.policy import batch_of
+from lightning_prof.collectors.rollouts.policy import batch_of
 from lightning_prof.hooks.events import uses_compile
+from lightning_prof.hooks.module_calls import ModuleCallHook
 from lightning_prof.loops.plain.steps import StepTracker
 from lightning_prof.recording.ledger import Span
 from lightning_prof.recording.marks import this_thread
@@ -39,7 +38,7 @@ class FirstCallWatch:
     def __init__(self, timeline: Timeline, tracker: StepTracker, send: Callable[..., None]) -> None:
         """`send` passes an event on through the driver's guard."""
         self._timeline, self._recorder, self._tracker, self._send = timeline, timeline.recorder, tracker, send
-        self._hook: RemovableHandle | None = None
+        self._hook = ModuleCallHook()
         self._has_collected = False
         self._looked_into: set[int] = set()  # the ids of modules
         self._is_recurrent = False  # then a batch's first dimension may be time, or one step of it
@@ -62,9 +61,9 @@ class FirstCallWatch:
         calls = self._recorder.tree.collection_calls()
         self._has_collected = self._has_collected or calls > 0
         if self._is_as_usual(calls):
-            self.stop()
-        elif self._hook is None and self._has_collected and not uses_compile():
-            self._hook = register_module_forward_pre_hook(self._before_forward)
+            self._hook.remove()
+        elif not self._hook.is_set and self._has_collected and not uses_compile():
+            self._hook.set(self._before_forward)
 
     def _is_as_usual(self, calls: int) -> bool:
         timeline = self._timeline
@@ -73,15 +72,13 @@ class FirstCallWatch:
         return calls == self._calls or (self._is_in_each_step and calls - self._calls < _CALLS_OF_A_LONG_ROLLOUT)
 
     def stop(self) -> None:
-        hook, self._hook = self._hook, None
-        if hook is not None:
-            hook.remove()
+        self._hook.remove()
 
     def _before_forward(self, module: object, args: tuple[Any, ...]) -> None:
         if is_dynamo_compiling() or this_thread.recorder is not self._recorder:
             return
         if not torch.is_grad_enabled() or self._tracker.is_outside_steps():
-            self.stop()
+            self._hook.remove()
             return
         caller = sys._getframe()
         while caller.f_back is not None and library_of(caller.f_code.co_filename) in ("torch", PROFILER):
@@ -99,7 +96,7 @@ class FirstCallWatch:
         if self._tracker.has_run_backward():
             # Gradients accumulate. Any other call, as of an actor after its critic, shares the batch.
             self._batch = batch if site == self._site else self._batch
-            self.stop()
+            self._hook.remove()
             return
         if not self._batch or (site == self._usual_site and site != self._site):
             self._site, self._batch = site, batch
@@ -107,7 +104,7 @@ class FirstCallWatch:
                 self._tracker.next_step()  # what came since the rollout, such as advantages, is between steps
         # An unusual call may only prepare the update, as TorchRL's advantages do.
         if self._usual_site in (None, self._site):
-            self.stop()
+            self._hook.remove()
 
     def _notice_a_rollout(self) -> None:
         calls, step = self._recorder.tree.collection_calls(), self._timeline.steps_done
@@ -133,7 +130,7 @@ class FirstCallWatch:
     def backward_begins(self) -> None:
         batch, self._batch = self._batch, 0
         self._usual_site, self._follows_a_rollout = self._site, False
-        self.stop()
+        self._hook.remove()
         span = self._timeline.span
         if not self._has_collected or not self._tracker.awaits_no_batch() or self._is_recurrent:
             return

@@ -1,4 +1,4 @@
-"""Chooses which gaps between an environment's steps are watched for the policy's call, and divides the others."""
+"""Chooses which gaps between an environment's steps are watched for the policy's call, and learns from those."""
 
 import math
 from collections import deque
@@ -48,13 +48,12 @@ class UsualGap:
             self.longest_s = _LONGEST_IN_USUAL_GAPS * self._gap_s / max(self._calls, 1)
         return (1 - rate) * (miss_s / rate) ** 2
 
-    def next_has_a_call(self) -> bool:
-        """A policy that explores at random is called in only some gaps, and then that many of the others count one."""
-        self._calls_owed += self._calls_a_gap
-        if self._calls_owed <= 0.5:
-            return False
-        self._calls_owed -= 1
-        return True
+    def calls_in(self, gaps: int) -> int:
+        """Of so many that were not watched. A policy that explores at random is called in only some gaps."""
+        self._calls_owed += gaps * self._calls_a_gap
+        calls = round(self._calls_owed)
+        self._calls_owed -= calls
+        return calls
 
 
 class Gaps:
@@ -67,7 +66,6 @@ class Gaps:
     def __init__(self, budget: Budget) -> None:
         self.whole, self.interrupted = UsualGap(budget), UsualGap(budget)
         self.drawn_as: UsualGap | None = None  # the open gap; None where it had to be watched
-        self.has_skipped_any = False
         self._collected = 0  # steps since the latest update
         self._rollouts: deque[int] = deque([0, 0], maxlen=2)  # the latest ones' steps
         self._rounds = self._misses = 0
@@ -98,6 +96,19 @@ class Gaps:
         if is_collecting:
             self._is_ready_for_an_update = is_watched or ends_rollout
         return is_watched
+
+    def unwatched_ahead(self) -> int:
+        """How many of the gaps after an unwatched whole one are of that kind too, if no episode ends."""
+        ahead = [length - self._collected for length in self._rollouts]
+        ahead += [self._next_interruption - self._steps, self.whole.looks.steps_to_a_look]
+        return min(steps for steps in ahead if steps > 0) - 1
+
+    def pass_over(self, steps: int, is_collecting: bool) -> None:
+        """In place of `step_ended`, for some of those."""
+        self.whole.looks.pass_over(steps)
+        self._steps += steps
+        if is_collecting:
+            self._collected += steps
 
     def note_interruption(self) -> None:
         """Another phase has come in the open gap. Once two such gaps have come equally far apart, a third is due."""

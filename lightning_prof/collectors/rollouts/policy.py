@@ -8,9 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.compiler import is_dynamo_compiling
-from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.hooks import RemovableHandle
 
 from lightning_prof._errors import Guard
 from lightning_prof._origins import is_a
@@ -18,6 +16,7 @@ from lightning_prof._patches import between
 from lightning_prof._phases import ORACLE_PATTERN, leaf_of
 from lightning_prof.hooks.events import uses_compile
 from lightning_prof.hooks.installer import bound, installed, wrapping
+from lightning_prof.hooks.module_calls import ModuleCallHook
 from lightning_prof.hooks.torch import COMPILATIONS
 from lightning_prof.recording.counters import Counters
 from lightning_prof.recording.ledger import Span
@@ -67,13 +66,13 @@ class PolicyWatch(Listener):
         self._latest: NetworkCall | None = None
         self._places_to_read = _CALLS_BETWEEN_STEPS
         self._hooks = ExitStack()
-        self._hook: RemovableHandle | None = None
-        self._has_started = self._is_watching = False
+        self._hook = ModuleCallHook()
+        self._has_started = self._is_watching = self._has_stopped = False
         self.has_given_way = False  # to torch.compile
 
     def start(self) -> None:
         """Start, or go on after a pause."""
-        if self._is_watching or self.has_given_way:
+        if self._is_watching or self._has_stopped:
             return
         if not self._has_started:
             self._has_started = True
@@ -86,9 +85,10 @@ class PolicyWatch(Listener):
     def pause(self) -> None:
         self._latest, self._is_watching = None, False
         self._recorder.unlisten(self)
-        self._remove_hook()
+        self._hook.remove()
 
     def stop(self) -> None:
+        self._has_stopped = True
         self.pause()
         self._hooks.close()
 
@@ -126,24 +126,19 @@ class PolicyWatch(Listener):
         return self.latest_call_at == self._recorder.last
 
     def _set_hook(self) -> None:
-        if self._hook is None and not self.has_given_way and not (self._latest and self._latest.is_in_rollout):
+        if not self._hook.is_set and not self._has_stopped and not (self._latest and self._latest.is_in_rollout):
             if uses_compile():
                 self.has_given_way = True
                 self.stop()
             else:
-                self._hook = register_module_forward_pre_hook(self._before_forward)
+                self._hook.set(self._before_forward)
                 self._recorder.unlisten(self)
 
     def _wait_for_a_boundary(self) -> None:
         """A listener slows each boundary, so this is one only while its hook is off."""
-        if self._hook is not None:
-            self._remove_hook()
+        if self._hook.is_set:
+            self._hook.remove()
             self._recorder.listen(self)
-
-    def _remove_hook(self) -> None:
-        hook, self._hook = self._hook, None
-        if hook is not None:
-            hook.remove()
 
     def _before_forward(self, module: object, args: tuple[Any, ...]) -> None:
         if not is_dynamo_compiling() and this_thread.recorder is self._recorder and not _only_passes_on(module):

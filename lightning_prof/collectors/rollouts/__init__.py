@@ -1,0 +1,1 @@
+"""Finds rollouts from the calls of environments, and the policy's time between those."""

@@ -1,0 +1,105 @@
+"""The cheapest way to time and count an environment's steps, for those between two watched gaps."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from lightning_prof.collectors.rollouts.gap_watch import GapWatch
+from lightning_prof.hooks.env_results import episodes_ended
+from lightning_prof.recording.counters import ENV_STEPS, Counters
+from lightning_prof.recording.recorder import Recorder
+
+
+class GeneralWay(Protocol):
+    """It must close the quick steps before it follows a call."""
+
+    def call_begins(self, name: str, env: object) -> bool: ...
+
+    def call_ended(self, result: Any, error: BaseException | None) -> None: ...
+
+    def fail(self, fault: Exception) -> None: ...
+
+
+class QuickSteps:
+    """Takes a run of ordinary steps, with two readings of the clock for each, and passes any other call on.
+
+    A step is ordinary if it ends no episode, and if neither a phase nor a sample has come in the gap before it.
+    """
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        counters: Counters,
+        watch: GapWatch,
+        general: GeneralWay,
+        size_of: Callable[[object], int | None],
+    ) -> None:
+        """`size_of` says how many environments one's step is for, or None if it serves another purpose."""
+        self._recorder, self._counters, self._watch = recorder, counters, watch
+        self._general, self._size_of = general, size_of
+        self.is_open = self.is_in_a_step = False
+        self.size = 0  # of the latest step
+        self._steps = 0  # those that have ended
+
+    def open(self) -> None:
+        """Call this as a whole gap begins that is not watched. A listener would have to be told of each boundary."""
+        recorder, watch = self._recorder, self._watch
+        usual, marks = watch.gaps.whole, watch.marks
+        self._most_steps = watch.gaps.unwatched_ahead()
+        if not self._most_steps or recorder.listeners:
+            return
+        self._between, self._step = recorder.frame_of(marks.between), recorder.frame_of(marks.calls["step"])
+        self._policy = recorder.frame_of(marks.policy) if usual.share else self._between
+        self._share, self._longest_s, self._is_collecting = usual.share, usual.longest_s, watch.is_collecting()
+        self.is_open, self._steps = True, 0
+
+    def close(self) -> int:
+        """Leave all as the general way would have. Return how many steps have collected."""
+        watch = self._watch
+        gaps = self._steps + 1 if self.is_in_a_step else self._steps
+        self.is_open = self.is_in_a_step = False
+        calls = watch.count_calls(watch.gaps.whole, gaps, self._is_collecting)
+        if gaps and self._share:
+            self._policy.node.calls += calls
+            self._policy.node.is_sampled = True
+        watch.gaps.pass_over(self._steps, self._is_collecting)
+        watch.call_ended_at = self._recorder.unwatched_gap
+        return self._steps if self._is_collecting else 0
+
+    def begins(self, env: object) -> bool:
+        recorder = self._recorder
+        since, samples = recorder.last, recorder.phase_samples
+        is_ordinary = self.is_open and not self.is_in_a_step and since == recorder.unwatched_gap
+        size = self._size_of(env) if is_ordinary else None
+        if not size or (samples and samples[-1]["since"] >= since):
+            return self._general.call_begins("step", env)
+        now = recorder.clock()
+        gap_s, row = now - since, recorder.row
+        policy_s = self._share * (gap_s if gap_s < self._longest_s else self._longest_s)
+        row[self._between.index] += gap_s - policy_s
+        row[self._policy.index] += policy_s
+        recorder.last, recorder.frame = now, self._step
+        self._step.node.calls += 1
+        self.size, self.is_in_a_step = size, True
+        return False
+
+    def ended(self, result: Any, error: BaseException | None) -> None:
+        recorder = self._recorder
+        if not self.is_in_a_step or error is not None or self._steps == self._most_steps:
+            self._general.call_ended(result, error)
+            return
+        now, frame = recorder.clock(), recorder.frame
+        try:
+            is_ordinary = frame is self._step and not episodes_ended(result)
+        except Exception as fault:  # noqa: BLE001 - it becomes a warning
+            self._general.fail(fault)
+            is_ordinary = False
+        if not is_ordinary:
+            self._general.call_ended(result, error)
+            return
+        recorder.row[frame.index] += now - recorder.last
+        recorder.last = recorder.unwatched_gap = now
+        recorder.frame, self.is_in_a_step = frame.outer, False
+        self._steps += 1
+        if self._is_collecting:
+            self._counters.seen[ENV_STEPS] += self.size
+        recorder.budget.spent_s += recorder.clock() - now
