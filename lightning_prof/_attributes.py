@@ -54,9 +54,17 @@ def _names_used_by(kind: type) -> set[str]:
             if _is_a_descriptor(member):
                 with_code.add(name)
             for function in (member.fget, member.fset) if type(member) is property else (member,):
-                if type(function) is FunctionType:
-                    names.update(function.__code__.co_names)
+                names.update(_names_in(function))
     return {name for name in names - with_code if type(name) is str and not name.startswith("__")}
+
+
+def _names_in(function: object) -> list[str]:
+    """A frozen dataclass sets its fields by their names as text, and a decorator hides the function that does."""
+    if type(function) is not FunctionType:
+        return []
+    code, wrapped = function.__code__, vars(function).get("__wrapped__")
+    texts = [constant for constant in code.co_consts if type(constant) is str and constant.isidentifier()]
+    return [*code.co_names, *texts, *_names_in(None if wrapped is function else wrapped)]
 
 
 def _is_a_descriptor(member: object) -> bool:

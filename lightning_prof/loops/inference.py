@@ -81,8 +81,6 @@ class InferenceWatch:
         recorder = self._recorder
         if self._block is not None or self._is_claimed():
             return
-        if recorder.env_watch is not None and recorder.env_watch.is_between_steps():
-            return  # it is the policy's
         place, function = entered_block(caller)
         if place not in self._blocks:
             if len(self._blocks) >= _MOST_BLOCKS:
@@ -130,7 +128,9 @@ class InferenceWatch:
 
     def _is_claimed(self) -> bool:
         """Whether a loader, an environment or a mark has said what this time is."""
-        frame = self._recorder.frame
+        frame, env_watch = self._recorder.frame, self._recorder.env_watch
+        if env_watch is not None and env_watch.is_between_steps():
+            return True
         return frame.is_marked or (frame.node.path not in _UNCLAIMED and not self._is_in_a_hook())
 
     def _is_in_a_hook(self) -> bool:

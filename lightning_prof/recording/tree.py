@@ -31,6 +31,9 @@ class Node:
         self.is_sampled = False  # whether some of its seconds are estimated
         self.variance = 0.0  # of its total, from those estimates
 
+    def with_parents(self) -> set["Node"]:
+        return {self} if self.parent is None else {self, *self.parent.with_parents()}
+
 
 class PhaseTree:
     """The phases that a run has met, in a tree of bounded size."""

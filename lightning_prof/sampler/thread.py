@@ -77,7 +77,7 @@ class Sampler:
         self._thread = OwnThread("sampler", self._run)
 
     def hurry(self) -> None:
-        """Sample up to 125 times a second for three seconds, and then ever less often, down to 10 times a second."""
+        """Sample up to 125 times a second for three seconds, and then ever less often, down to 3 to 10 times."""
         self._schedule = Schedule(0.008, 375, 0.1, self._alarm.now())
 
     def stop(self) -> None:

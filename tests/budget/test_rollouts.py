@@ -237,6 +237,32 @@ def test_sampling_keeps_the_counts_and_the_shares(loop):
             assert sampled.phases[path].calls == exact.phases[path].calls, path
 
 
+def test_only_the_phases_that_a_divided_gap_has_fed_have_a_margin():
+    def with_a_margin(loop):
+        return {path for path, phase in run(loop).phases.items() if phase.margin_s is not None}
+
+    assert with_a_margin(fixed_rollouts) == {"rollout/policy"}
+    both_sides = {"rollout", "rollout/policy", "gradient", "gradient/forward"}
+    assert with_a_margin(an_update_after_every_step_once_there_is_data) == both_sides
+
+
+def test_the_layers_are_not_hooked_through_a_block_that_holds_a_whole_rollout():
+    hooked = []
+
+    def collecting_in_one_block(agent):
+        env = Corridor((10**6,))
+        env.reset()
+        for _ in range(3):
+            with torch.no_grad():
+                for _ in range(500):
+                    hooked.append(bool(torch.nn.modules.module._global_forward_pre_hooks))
+                    agent.act(env)
+            agent.learn()
+
+    assert run(collecting_in_one_block).rollouts.policy_calls == pytest.approx(1500, rel=0.01)
+    assert sum(hooked) < 1500 / 5
+
+
 def test_a_policy_that_is_called_in_only_some_gaps():
     def exploring(agent):
         env, random = Corridor((10**6,)), Random(4)

@@ -54,6 +54,17 @@ class Record:
     label: str = "x"
 
 
+@dataclass(frozen=True)
+class State:
+    rows: tuple
+
+
+class Decorated:
+    @torch.no_grad()
+    def __init__(self):
+        self.rows = [1]
+
+
 def moved():
     body = Body()
     body.move()
@@ -61,7 +72,7 @@ def moved():
 
 
 def test_the_attributes_are_those_of_the_dict_in_its_order():
-    reader, instances = AttributeReader(), [Body(), moved(), Body(), Heir(), Record([1])]
+    reader, instances = AttributeReader(), [Body(), moved(), Body(), Heir(), State((1,)), Decorated(), Record([1])]
     found = [reader.read(instance) for instance in instances]
     assert not any(has_its_dict(instance, "trail") or has_its_dict(instance, "rows") for instance in instances)
     assert found == [vars(instance) for instance in instances]

@@ -14,6 +14,7 @@ from lightning_prof.hooks.events import send
 from lightning_prof.recording.counters import Counters
 from lightning_prof.recording.marks import Mark
 from lightning_prof.recording.recorder import Recorder
+from lightning_prof.recording.tree import Frame
 
 
 class GapWatch:
@@ -159,5 +160,11 @@ class GapWatch:
             gap_s = (recorder.last if policy_s or is_whole else recorder.clock()) - since
             variance = usual.note_watched(gap_s, policy_s, 0 if call is None else call.batch)
             if variance:
-                recorder.frame_of(self.marks.policy).node.variance += variance
+                self._add_variance(variance, recorder.frame_of(self.marks.between) if is_whole else recorder.frame)
         self.is_watching, recorder.unwatched_gap = True, None
+
+    def _add_variance(self, variance: float, rest: Frame) -> None:
+        """What the policy gets too much, the rest gets too little. Only a phase that holds both stays exact."""
+        for node in self._recorder.frame_of(self.marks.policy).node.with_parents() ^ rest.node.with_parents():
+            node.variance += variance
+            node.is_sampled = True
