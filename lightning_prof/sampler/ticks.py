@@ -32,7 +32,7 @@ from lightning_prof.sampler.switch_interval import switch_interval
 
 _SHORTEST_SWITCH_S = 2e-5  # about what waking takes. On a shared CPU, more frequent asking holds up the answer
 _LONGEST_SWITCH_S = 1e-4
-_SHORT_GAPS = 128
+_SHORT_GAPS, _MOST_SHORT_GAPS = 128, 2048
 _LONG_CALLS_TRUSTED = 16  # once one has been seen, so many late wakes are taken for others like it
 _WAKES_OF_ANY_WAIT = 3  # from the sleep, with the GIL, and at its lock
 _BRIEF_S = 0.0003  # a longer wait for the GIL means that one call was holding it
@@ -160,7 +160,7 @@ class Alarm:
         if waited_s > notice_s():
             self.was_passed_over = _was_passed_over(woken, waited_s)
             if self.was_passed_over:
-                self._short_gaps_left = round(_SHORT_GAPS * waited_s / notice_s())
+                self._short_gaps_left = min(round(_SHORT_GAPS * waited_s / notice_s()), _MOST_SHORT_GAPS)
             else:
                 self.note_delay()
         return True

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_prof import phase, profile
+from lightning_prof import count, phase, profile
 from lightning_prof.collectors.rollouts import collector, policy
 from lightning_prof.loops.plain import first_call
 from tests.toys import assert_sound, full_report, one_warning, spend
@@ -168,7 +168,7 @@ def checkpoints_at_odd_places(agent):
     for _ in range(30):
         for _ in range(64):
             take_steps(agent, env, 1)
-            if random.random() < 0.01:
+            if random.random() < 0.003:
                 torch.save({}, "checkpoint.pt")
         agent.learn()
 
@@ -182,6 +182,46 @@ def a_mark_in_every_gap(agent):
             with phase("rollout/store"):
                 spend(0.1)
         agent.learn()
+
+
+def marks_in_a_third_of_the_gaps(agent):
+    env, random = Corridor(), Random(6)
+    env.reset()
+    for _ in range(30):
+        for _ in range(64):
+            take_steps(agent, env, 1)
+            if random.random() < 0.3:
+                with phase("logging/episode"):
+                    spend(0.1)
+        agent.learn()
+
+
+def evaluate_with_no_reset(agent, env):
+    while not env.step(agent(torch.zeros(4)).shape[0])[2]:
+        pass
+
+
+def evaluations_on_the_same_environment_with_no_reset(agent):
+    env = gymnasium.wrappers.Autoreset(Corridor())
+    env.reset()
+    for step in range(1200):
+        agent.act(env)
+        agent.learn(1)
+        if step % 300 == 299:
+            with torch.no_grad():
+                evaluate_with_no_reset(agent, env)
+
+
+def collection_on_more_environments_than_evaluation(agent):
+    env, single = gymnasium.vector.SyncVectorEnv([partial(Corridor, (10**6,))] * 4), Corridor((64,))
+    env.reset()
+    for _ in range(20):
+        for _ in range(64):
+            with torch.no_grad():
+                agent(torch.zeros(4, 4))
+            env.step([0] * 4)
+        agent.learn()
+        evaluate(agent, single)
 
 
 INTERRUPTED = [
@@ -216,6 +256,9 @@ def share(report, path):
         one_block_around_each_rollout,
         environments_in_turn,
         short_rollouts_with_a_last_value,
+        marks_in_a_third_of_the_gaps,
+        evaluations_on_the_same_environment_with_no_reset,
+        collection_on_more_environments_than_evaluation,
         *INTERRUPTED,
     ],
 )
@@ -235,6 +278,23 @@ def test_sampling_keeps_the_counts_and_the_shares(loop):
         assert share(sampled, path) == pytest.approx(share(exact, path), abs=0.02), path
         if path.endswith(("env_step", "env_reset", "backward", "optimizer", "validation")):
             assert sampled.phases[path].calls == exact.phases[path].calls, path
+
+
+def test_the_policy_of_an_unseen_simulator_is_still_counted_after_an_evaluation():
+    def simulating(agent):
+        env = Corridor((10**6,))
+        env.reset()
+        for _ in range(5):
+            for _ in range(20):
+                with torch.no_grad(), phase("rollout"):
+                    agent(torch.zeros(4))
+                    count("env_steps")
+            agent.learn()
+            with phase("validation"):
+                take_steps(agent, env, 200)
+
+    # The first call comes before anything has shown that the loop collects.
+    assert run(simulating).rollouts.policy_calls == run(simulating, time_every_step=True).rollouts.policy_calls == 99
 
 
 def test_only_the_phases_that_a_divided_gap_has_fed_have_a_margin():

@@ -184,7 +184,7 @@ class RolloutWatch(Collector):
 
     def _file_what_came_before(self, name: str, env: object) -> None:
         size = self._known_size(env) if name == "step" else None
-        if size is not None and self._watch.end_as_usual():
+        if size is not None and self._watch.end_as_whole():
             self._size = size
             return
         self._choose_marks()
@@ -259,7 +259,7 @@ class RolloutWatch(Collector):
 
     def _note_counted_step(self) -> None:
         self._note_round()
-        if self._watch.is_watching:
+        if self._watch.is_watching or not self._step_calls:  # or else the gaps' division counts its calls
             self._policy.start()
             self._policy.take(1, is_counted=True)
 
@@ -267,6 +267,8 @@ class RolloutWatch(Collector):
         step, before = self._timeline.steps_done, self._round_began_at
         if step == before:
             return
+        if self._quick.is_open:
+            self._close_quick_steps()
         self._round_began_at, self._round_steps = step, 0 if before is None else step - before
         self._counters.rounds += 1
         self._gaps.note_update()

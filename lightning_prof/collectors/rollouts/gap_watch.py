@@ -21,6 +21,13 @@ class GapWatch:
     """A gap with no other phase in it belongs to the rollout. Of any other, only the policy's call at its end does.
 
     Where steps are quick, only some gaps are watched for that call, and the others are divided as those were.
+
+    | the open gap | `is_watching` | `gaps.drawn_as` | the policy's hook | `no_grad` blocks |
+    |---|---|---|---|---|
+    | must be watched | True | None | is set | send events |
+    | is drawn to be watched | True | its kind | is set | send events |
+    | is to be interrupted | False | `interrupted` | is off | send events |
+    | is to be whole | False | `whole` | is off | send none, by `recorder.unwatched_gap` |
     """
 
     def __init__(
@@ -34,7 +41,7 @@ class GapWatch:
         self.is_watching = True  # the open gap
         self.has_skipped_any = False
         self._began_at: float | None = None  # of a watched gap, as long as only the policy has come in it
-        self._has_a_tail = False  # whether some of that gap has been filed before its end
+        self._has_filed_its_start = False  # of that gap, up to a call of a network
         self._before_the_network = 0.0  # the last boundary before the latest call of one
         self._policy_batch = 0  # of the latest call that was seen
 
@@ -73,7 +80,7 @@ class GapWatch:
             self._recorder.refile_stretch(self.marks.between)
             self.call_ended_at = self._recorder.last
         self._expect_other_phases()
-        self.is_watching, self._began_at, self._has_a_tail = True, self.call_ended_at, False
+        self.is_watching, self._began_at, self._has_filed_its_start = True, self.call_ended_at, False
         self.policy.start()
 
     def _expect_other_phases(self) -> None:
@@ -89,7 +96,7 @@ class GapWatch:
         self._before_the_network = recorder.last
         if self.call_ended_at == recorder.last and batch == self._policy_batch:
             recorder.refile_stretch(self.marks.between)
-            self._has_a_tail = True
+            self._has_filed_its_start = True
         else:
             recorder.refile_stretch(None)
             self._began_at = None
@@ -97,71 +104,79 @@ class GapWatch:
 
     # As it ends
 
-    def end_as_usual(self) -> bool:
-        """At a step, divide a gap that was not watched. Return False, and do nothing, if it is not as was foretold."""
-        gaps = self.gaps
-        if self.is_watching:
+    def end_as_whole(self) -> bool:
+        """At a step, divide a whole gap that was not watched. Return False, and do nothing, for any other."""
+        if self.is_watching or self.call_ended_at != self._recorder.last or not self.gaps.whole.count:
             return False
-        if self.call_ended_at == self._recorder.last:
-            if not gaps.whole.count:
-                return False
-            self._divide(gaps.whole, self.marks.between)
-            return True
-        if gaps.drawn_as is not gaps.interrupted:
-            return False
-        gaps.note_interruption()
-        self._divide(gaps.interrupted, None)
+        self._divide(self.gaps.whole, self.marks.between)
         return True
+
+    def end(self, name: str, envs: int) -> None:
+        """File the gap at the call of that `name`, which is for so many environments."""
+        gaps = self.gaps
+        if gaps.is_collecting != self.is_collecting():  # it is like no other gap
+            gaps.drawn_as = None
+        if self.is_watching:
+            self._end_watched(name, envs)
+        elif self.call_ended_at == self._recorder.last:
+            if name != "step" or not self.end_as_whole():
+                self._recorder.refile_stretch(self.marks.between)
+        elif name == "step" and gaps.drawn_as is gaps.interrupted:
+            gaps.note_interruption()
+            self._divide(gaps.interrupted, None)
+        else:  # it is too late for this gap, but what is left of it after a reset is watched
+            gaps.note_interruption(was_missed=name == "step")
+            self.is_watching, self._recorder.unwatched_gap, gaps.drawn_as = True, None, None
+            self._file_the_policy(name, envs)
 
     def _divide(self, usual: UsualGap, rest: Mark | None) -> None:
         """What is not the policy's goes to `rest`, or stays in the open phase."""
-        recorder, calls = self._recorder, self.count_calls(usual, 1, self.is_collecting())
+        recorder, calls = self._recorder, self.count_calls(usual, 1)
         if usual.share and may_file_in(recorder.frame):
             recorder.divide_stretch(rest, self.marks.policy, usual.share, usual.longest_s, calls > 0)
         elif rest is not None:
             recorder.refile_stretch(rest)
 
-    def count_calls(self, usual: UsualGap, gaps: int, is_collecting: bool) -> int:
+    def count_calls(self, usual: UsualGap, gaps: int) -> int:
         """Return how often the policy is taken to have been called in so many gaps that were not watched."""
         calls = usual.calls_in(gaps)
-        if is_collecting:
+        if self.gaps.is_collecting:
             self._counters.policy.calls += calls
             self._counters.policy.samples += calls * usual.batch
         return calls
 
-    def end(self, name: str, envs: int) -> None:
-        """At the call of that `name`, file the gap by what has been seen of it."""
-        recorder, policy, gaps = self._recorder, self.policy, self.gaps
-        if not self.is_watching and self.call_ended_at == recorder.last:
-            if name != "step" or not self.end_as_usual():
-                recorder.refile_stretch(self.marks.between)
-            return
-        is_whole = self._began_at is not None and recorder.last in (self._began_at, policy.latest_call_at)
-        since, policy_s = recorder.last, 0.0
-        policy.start()
-        call = policy.take(envs, self.is_collecting()) if name == "step" else None
-        if call is not None:
-            self._policy_batch = call.batch
-        if call is not None and call.at == recorder.last and may_file_in(recorder.frame):
-            recorder.refile_stretch(self.marks.policy, is_call=True)
-            since, policy_s = self._before_the_network, recorder.last - call.at
-        elif self.call_ended_at == recorder.last:
+    def _end_watched(self, name: str, envs: int) -> None:
+        recorder, gaps, since = self._recorder, self.gaps, self._recorder.last
+        is_whole = self._began_at is not None and since in (self._began_at, self.policy.latest_call_at)
+        batch, is_filed = self._file_the_policy(name, envs)
+        if is_filed:
+            gap_s, policy_s = recorder.last - self._before_the_network, recorder.last - since
+        elif self.call_ended_at == since:
             recorder.refile_stretch(self.marks.between)
+            gap_s, policy_s = recorder.last - since, 0.0
         else:
-            is_whole = False
+            is_whole, gap_s, policy_s = False, recorder.clock() - since, 0.0
         if not is_whole:
             gaps.note_interruption()
-        if not self.is_watching:  # it is too late for this gap, or for what is left of it after a reset
-            gaps.drawn_as = None
-        elif not is_whole:
-            gaps.note_tail(self._has_a_tail)
+            gaps.interruptions_follow_rollout_work = self._has_filed_its_start
         usual = gaps.whole if is_whole else gaps.interrupted
         if name == "step" and gaps.drawn_as is usual:
-            gap_s = (recorder.last if policy_s or is_whole else recorder.clock()) - since
-            variance = usual.note_watched(gap_s, policy_s, 0 if call is None else call.batch)
+            variance = usual.note_watched(gap_s, policy_s, batch)
             if variance:
                 self._add_variance(variance, recorder.frame_of(self.marks.between) if is_whole else recorder.frame)
-        self.is_watching, recorder.unwatched_gap = True, None
+
+    def _file_the_policy(self, name: str, envs: int) -> tuple[int, bool]:
+        """Return the batch of its call, or 0 if none was seen, and whether the time since has been filed as its."""
+        recorder = self._recorder
+        self.policy.start()
+        call = self.policy.take(envs, self.is_collecting()) if name == "step" else None
+        if call is None:
+            return 0, False
+        self._policy_batch = call.batch
+        if call.at != recorder.last or not may_file_in(recorder.frame):
+            return call.batch, False
+        recorder.refile_stretch(self.marks.policy, is_call=True)
+        return call.batch, True
 
     def _add_variance(self, variance: float, rest: Frame) -> None:
         """What the policy gets too much, the rest gets too little. Only a phase that holds both stays exact."""

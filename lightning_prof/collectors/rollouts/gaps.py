@@ -9,7 +9,8 @@ LONG_ROLLOUT = 16  # steps. What follows one is work of its own, such as advanta
 _MEMORY = 31 / 32  # how much of its weight a watched gap keeps when the next one comes
 _LONGEST_IN_USUAL_GAPS = 4  # what a gap takes beyond this is a pause, and no work of the policy's
 _FREE_MISSES = 2
-_MOST_MISSED_SHARE = 0.05
+_MOST_MISSED_UPDATES = 0.05  # of the rounds
+_MOST_MISSED_INTERRUPTIONS = 0.005  # of the steps. Each loses a call of the policy
 
 
 class UsualGap:
@@ -60,35 +61,40 @@ class Gaps:
     """A gap is *whole*, or *interrupted* by another phase, such as an update or a mark of the user's.
 
     Its kind is foretold from the gaps before, and it is drawn as one of that kind. The gap that leads from a long
-    rollout to its updates is always watched. So is every gap of a loop whose updates cannot be foretold.
+    rollout to its updates is always watched. So is every gap while too many have not been as was foretold.
     """
 
     def __init__(self, budget: Budget) -> None:
-        self.whole, self.interrupted = UsualGap(budget), UsualGap(budget)
-        self.drawn_as: UsualGap | None = None  # the open gap; None where it had to be watched
+        # An evaluation often has fewer environments than collection has, and does not explore.
+        self._by_purpose = {is_collecting: (UsualGap(budget), UsualGap(budget)) for is_collecting in (True, False)}
+        self.is_collecting = True  # this and the next three are of the open gap
+        self.whole, self.interrupted = self._by_purpose[True]
+        self.drawn_as: UsualGap | None = None  # None where it had to be watched
+        self.interruptions_follow_rollout_work = False  # as a last value does, which only watching can file
         self._collected = 0  # steps since the latest update
-        self._rollouts: deque[int] = deque([0, 0], maxlen=2)  # the latest ones' steps
-        self._rounds = self._misses = 0
-        self._is_foretold = self._is_ready_for_an_update = True
-        self._steps = self._interrupted_at = self._period = self._next_interruption = 0
-        self._has_a_tail = False
+        self._rollout_lengths: deque[int] = deque([0, 0], maxlen=2)  # the latest
+        self._steps = self._rounds = self._missed_updates = self._missed_interruptions = 0
+        self._interrupted_at = self._period = self._next_interruption = 0
+        self._is_ready_for_an_update = True
 
     @property
     def are_rollouts_long(self) -> bool:
-        return self._rollouts[-1] >= LONG_ROLLOUT
+        return self._rollout_lengths[-1] >= LONG_ROLLOUT
 
     def step_ended(self, now: float, ends_episode: bool, is_collecting: bool) -> bool:
         """Return whether the gap that begins now is to be watched."""
         self._steps += 1
         if is_collecting:
             self._collected += 1
-        ends_rollout = is_collecting and self._collected in self._rollouts
+        self.is_collecting = is_collecting
+        self.whole, self.interrupted = self._by_purpose[is_collecting]
+        before, latest = self._rollout_lengths
+        ends_rollout = is_collecting and self._collected in (before, latest)
+        usual, must_watch = self.whole, ends_episode and (not is_collecting or before != latest)
         if ends_rollout or self._steps == self._next_interruption:
-            usual, must_watch = self.interrupted, self._has_a_tail or (ends_rollout and self._collected >= LONG_ROLLOUT)
-        else:
-            usual, must_watch = self.whole, False
-        may_end_here = ends_episode and (not is_collecting or self._rollouts[0] != self._rollouts[1])
-        if must_watch or may_end_here or not self._is_foretold:
+            usual = self.interrupted
+            must_watch |= self.interruptions_follow_rollout_work or (ends_rollout and self._collected >= LONG_ROLLOUT)
+        if must_watch or self._has_missed_too_many():
             self.drawn_as, is_watched = None, True
         else:
             usual.looks.choose(now)
@@ -97,37 +103,40 @@ class Gaps:
             self._is_ready_for_an_update = is_watched or ends_rollout
         return is_watched
 
+    def _has_missed_too_many(self) -> bool:
+        return (
+            self._missed_updates > _FREE_MISSES + _MOST_MISSED_UPDATES * self._rounds
+            or self._missed_interruptions > _FREE_MISSES + _MOST_MISSED_INTERRUPTIONS * self._steps
+        )
+
     def unwatched_ahead(self) -> int:
         """How many of the gaps after an unwatched whole one are of that kind too, if no episode ends."""
-        ahead = [length - self._collected for length in self._rollouts]
+        ahead = [length - self._collected for length in self._rollout_lengths]
         ahead += [self._next_interruption - self._steps, self.whole.looks.steps_to_a_look]
         return min(steps for steps in ahead if steps > 0) - 1
 
-    def pass_over(self, steps: int, is_collecting: bool) -> None:
+    def pass_over(self, steps: int) -> None:
         """In place of `step_ended`, for some of those."""
         self.whole.looks.pass_over(steps)
         self._steps += steps
-        if is_collecting:
+        if self.is_collecting:
             self._collected += steps
 
-    def note_interruption(self) -> None:
+    def note_interruption(self, was_missed: bool = False) -> None:
         """Another phase has come in the open gap. Once two such gaps have come equally far apart, a third is due."""
+        if was_missed:
+            self._missed_interruptions += 1
         period = self._steps - self._interrupted_at
         if period:
             self._next_interruption = self._steps + period if period == self._period else 0
             self._interrupted_at, self._period = self._steps, period
 
-    def note_tail(self, has_one: bool) -> None:
-        """Whether a watched gap had some of the rollout's work before its interruption, which only watching shows."""
-        self._has_a_tail = has_one
-
     def note_update(self) -> None:
         """One has come since the latest step that collected."""
         if not self._collected:
             return
-        self._rollouts.append(self._collected)
+        self._rollout_lengths.append(self._collected)
         self._collected = 0
         self._rounds += 1
         if not self._is_ready_for_an_update:
-            self._misses += 1
-        self._is_foretold = self._misses <= _FREE_MISSES + _MOST_MISSED_SHARE * self._rounds
+            self._missed_updates += 1

@@ -38,7 +38,9 @@ class QuickSteps:
         self._general, self._size_of = general, size_of
         self.is_open = self.is_in_a_step = False
         self.size = 0  # of the latest step
-        self._steps = 0  # those that have ended
+        self._steps = self._most_steps = 0  # those that have ended, and how many may
+        self._between = self._policy = self._step = recorder.frame
+        self._share, self._longest_s, self._is_collecting = 0.0, 0.0, False
 
     def open(self) -> None:
         """Call this as a whole gap begins that is not watched. A listener would have to be told of each boundary."""
@@ -49,7 +51,7 @@ class QuickSteps:
             return
         self._between, self._step = recorder.frame_of(marks.between), recorder.frame_of(marks.calls["step"])
         self._policy = recorder.frame_of(marks.policy) if usual.share else self._between
-        self._share, self._longest_s, self._is_collecting = usual.share, usual.longest_s, watch.is_collecting()
+        self._share, self._longest_s, self._is_collecting = usual.share, usual.longest_s, watch.gaps.is_collecting
         self.is_open, self._steps = True, 0
 
     def close(self) -> int:
@@ -57,11 +59,11 @@ class QuickSteps:
         watch = self._watch
         gaps = self._steps + 1 if self.is_in_a_step else self._steps
         self.is_open = self.is_in_a_step = False
-        calls = watch.count_calls(watch.gaps.whole, gaps, self._is_collecting)
+        calls = watch.count_calls(watch.gaps.whole, gaps)
         if gaps and self._share:
             self._policy.node.calls += calls
             self._policy.node.is_sampled = True
-        watch.gaps.pass_over(self._steps, self._is_collecting)
+        watch.gaps.pass_over(self._steps)
         watch.call_ended_at = self._recorder.unwatched_gap
         return self._steps if self._is_collecting else 0
 
