@@ -68,7 +68,7 @@ def _sampling(report: Report) -> list[str]:
     margins = {path: phase.margin_s for path, phase in report.phases.items() if phase.margin_s is not None}
     if not margins:
         return []
-    which = f"{next(iter(margins))} was" if len(margins) == 1 else "the parts of a step were"
+    which = f"{next(iter(margins))} was" if len(margins) == 1 else "several phases were"
     points = max(100 * max(margins.values()) / (timeline_seconds(report.phases) or 1.0), 0.1)
     return [f"{which} sampled, to within {points:.1f}% of the run; time_every_step=True times all"]
 
