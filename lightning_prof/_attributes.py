@@ -6,47 +6,68 @@ The garbage collector shows the values either way, and their names are among tho
 """
 
 import gc
+from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import repeat
 from types import FunctionType
 from typing import Any
 
 _CLASS_NAMESPACE, _CLASS_FLAGS = vars(type)["__dict__"], vars(type)["__flags__"]
 _HAS_MANAGED_DICT, _IS_IMMUTABLE_TYPE = 1 << 4, 1 << 8  # CPython's Py_TPFLAGS
+_MOST_SEARCHES = 4
 
 
 class AttributeReader:
     """It remembers classes by their ids, so it must not outlive one walk over the program's objects."""
 
     def __init__(self) -> None:
-        self._candidates: dict[int, set[str]] = {}
-        self._met: dict[int, list[str]] = {}  # the names that a class's instances have had
-        self._searched: set[tuple[int, int]] = set()  # a class, and a number of attributes
+        self._may_lack_a_dict: dict[int, bool] = {}
+        # The names that each search has found, or None, by the class and the number of attributes.
+        self._searches: dict[tuple[int, int], list[list[str] | None]] = defaultdict(list)
 
     def read(self, owner: object) -> dict[str, Any] | None:
         """None where only its `__dict__` can say. That is so if an attribute's name is used only outside the class."""
         kind = type(owner)
-        if id(kind) not in self._candidates:
-            self._candidates[id(kind)], self._met[id(kind)] = _names_used_by(kind), []
-        if not self._candidates[id(kind)]:
+        if id(kind) not in self._may_lack_a_dict:
+            self._may_lack_a_dict[id(kind)] = _may_lack_a_dict(kind)
+        if not self._may_lack_a_dict[id(kind)]:
             return None
         held = [value for value in gc.get_referents(owner) if value is not kind]
         if len(held) == 1 and type(held[0]) is dict:  # it has its dict already
             return None
-        found = _stored(owner, self._met[id(kind)], held)
-        if not _is_whole(found, held) and (id(kind), len(held)) not in self._searched:
-            self._searched.add((id(kind), len(held)))
-            found = _stored(owner, self._candidates[id(kind)], held)
-            self._met[id(kind)] = list(dict.fromkeys([*self._met[id(kind)], *found]))
-        return found if _is_whole(found, held) else None
+        searches = self._searches[id(kind), len(held)]
+        for names in searches:
+            found = None if names is None else _attributes(owner, names, held)
+            if found is not None:
+                return found
+        if len(searches) >= _MOST_SEARCHES:
+            return None
+        for candidates_of in (_names_used_in_init, _names_used_by):  # the first mostly does, and is far quicker
+            names = _names_of(owner, candidates_of(kind), held)
+            found = _attributes(owner, names, held)
+            if found is not None:
+                searches.append(names)
+                return found
+        searches.append(None)
+        return None
+
+
+def _may_lack_a_dict(kind: type) -> bool:
+    """An instance of a class that is partly written in C always has one."""
+    is_native = any(_CLASS_FLAGS.__get__(base) & _IS_IMMUTABLE_TYPE for base in kind.__mro__[:-1])
+    return not is_native and bool(_CLASS_FLAGS.__get__(kind) & _HAS_MANAGED_DICT)
+
+
+def _names_used_in_init(kind: type) -> set[str]:
+    """Those that no member of the class has."""
+    namespaces = [_CLASS_NAMESPACE.__get__(base) for base in kind.__mro__]
+    names = {name for members in namespaces for name in _names_in(members.get("__init__"))}
+    return names.difference(*namespaces)
 
 
 def _names_used_by(kind: type) -> set[str]:
-    """Those that can be read with no code being run. There are none for a class that is partly written in C."""
-    bases = kind.__mro__[:-1]
-    is_native = any(_CLASS_FLAGS.__get__(base) & _IS_IMMUTABLE_TYPE for base in bases)
-    if is_native or not _CLASS_FLAGS.__get__(kind) & _HAS_MANAGED_DICT:
-        return set()
+    """Those that can be read with no code being run."""
     names, with_code = set(), set()
     for base in kind.__mro__:
         for name, member in list(_CLASS_NAMESPACE.__get__(base).items()):
@@ -71,17 +92,23 @@ def _is_a_descriptor(member: object) -> bool:
     return any("__get__" in _CLASS_NAMESPACE.__get__(base) for base in type(member).__mro__)
 
 
-def _stored(owner: object, names: Iterable[str], held: list[object]) -> dict[str, Any]:
+def _names_of(owner: object, candidates: Iterable[str], held: list[object]) -> list[str]:
     """In the order in which they were set. A name may also give a variable of the class, which is not `held`."""
     positions = {id(value): position for position, value in enumerate(held)}
     found = []
-    for name in names:
+    for name in candidates:
         with suppress(AttributeError):
-            value = object.__getattribute__(owner, name)
-            if id(value) in positions:
-                found.append((positions[id(value)], name, value))
-    return {name: value for _, name, value in sorted(found)}
+            position = positions.get(id(object.__getattribute__(owner, name)))
+            if position is not None:
+                found.append((position, name))
+    return [name for _, name in sorted(found)]
 
 
-def _is_whole(found: dict[str, Any], held: list[object]) -> bool:
-    return len(found) >= len(held) and set(map(id, found.values())).issuperset(map(id, held))
+def _attributes(owner: object, names: list[str], held: list[object]) -> dict[str, Any] | None:
+    """None unless those names give all that it holds."""
+    try:
+        values = list(map(object.__getattribute__, repeat(owner), names))
+    except AttributeError:
+        return None
+    is_all = len(values) >= len(held) and set(map(id, values)).issuperset(map(id, held))
+    return dict(zip(names, values, strict=True)) if is_all else None
