@@ -11,6 +11,7 @@ import torch
 
 from lightning_prof import profile
 from lightning_prof._attributes import AttributeReader
+from lightning_prof.collectors.memory.objects import ObjectReader
 
 pytestmark = pytest.mark.skipif(sys.version_info < (3, 11), reason="older Pythons give every instance a dict")
 
@@ -95,6 +96,12 @@ def test_what_only_a_dict_can_say_is_left_to_it():
     cached = Body()
     assert cached.mass == [1]
     assert [AttributeReader().read(value) for value in (Rows(), cached, torch.ones(1), sys)] == [None] * 4
+
+
+@pytest.mark.parametrize(("module", "is_read"), [("numba.core.registry", False), ("numbers_of_mine", True)])
+def test_a_compiled_function_is_not_followed_into_its_compiler(module, is_read):
+    dispatcher = type("CPUDispatcher", (Record,), {"__module__": module})([1])
+    assert ("rows" in ObjectReader(()).references(dispatcher)[0]) == is_read
 
 
 class Table(torch.utils.data.Dataset):

@@ -105,13 +105,16 @@ def _built_in_base(kind: type) -> type | None:
 
 
 def _is_opaque(kind: type) -> bool:
-    """Whether its instances lead to the whole program or to the profiler, or stand for another object."""
+    """Whether its instances lead to the whole program or to the profiler, or stand for another object.
+
+    One function that numba has compiled leads to all of that compiler's tables.
+    """
     for ancestor in kind.__mro__[:-1]:
         members = members_of(ancestor)
         package, *inner = str(members.get("__module__")).split(".")
         if package == PROFILER and inner[:1] not in (["dagger"], ["workloads"]):
             return True
-        if package == "logging" or (package in LIGHTNING and ancestor.__name__ == "Trainer"):
+        if package in ("logging", "numba") or (package in LIGHTNING and ancestor.__name__ == "Trainer"):
             return True
         if "__class__" in members:  # a proxy
             return True
