@@ -470,6 +470,8 @@ model = torch.nn.Linear(2, 2)
 batches = [torch.ones(2 + 37 * step % {shapes}, 2) for step in range(120)]
 with lightning_prof.profile(model) as run:
     for batch in run.steps(batches):
+        with lightning_prof.phase({phase!r}):
+            model(batch)
         model(batch).sum().backward()
         ctypes.memset(libc.malloc(10**6), 1, 10**6)
 """
@@ -477,9 +479,11 @@ with lightning_prof.profile(model) as run:
 
 @pytest.mark.slow
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="calls glibc")
-@pytest.mark.parametrize(("shapes", "is_a_leak"), [(80, False), (8, True)])
-def test_growth_on_a_cpu_is_a_leak_only_once_the_shapes_recur(shapes, is_a_leak):
-    run_script(NATIVE_GROWTH.format(shapes=shapes))
+@pytest.mark.parametrize(
+    ("shapes", "phase", "is_a_leak"), [(80, "teacher", False), (8, "teacher", True), (1, "rollout/generate", False)]
+)
+def test_growth_on_a_cpu_is_a_leak_only_once_the_shapes_recur(shapes, phase, is_a_leak):
+    run_script(NATIVE_GROWTH.format(shapes=shapes, phase=phase))
     report = Report.load("profile")
     assert any(finding.kind == "memory_leak" for finding in report.findings) == is_a_leak
     assert any("oneDNN keeps a kernel" in note for note in report.memory.notes) != is_a_leak

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from lightning_prof._errors import is_out_of_memory, message_of
 from lightning_prof._inert import buffers_of, weights_of
+from lightning_prof._phases import GENERATE
 from lightning_prof.analysis import thresholds
 from lightning_prof.analysis.refusals import read_refusal
 from lightning_prof.collectors.base import NEVER, Collector, Metrics, Model
@@ -222,7 +223,9 @@ class MemoryBreakdown(Collector):
         if memory.growth_measure == "rss" and not memory.growing:
             explain_heap(memory, self.sampler.kept_by_allocator(self.timeline.warmup_steps))
         if memory.growth_measure == "rss" and not memory.growing and self.tensor_device == "cpu":
-            explain_new_shapes(memory, len(self.batches.sizes), steps)
+            # No batch shows the lengths of generated text, which are new in nearly every step.
+            is_generating = GENERATE in self.timeline.recorder.tree.by_path
+            explain_new_shapes(memory, steps if is_generating else len(self.batches.sizes), steps)
         filling = 0.0 if memory.growth_bytes_per_step else self.sampler.resident_growth(self.timeline.warmup_steps)
         if filling and inventories:
             explain_filling(memory, filling, inventories[-1])
