@@ -7,15 +7,25 @@ The garbage collector shows the values either way, and their names are among tho
 
 import gc
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from itertools import repeat
 from types import FunctionType
 from typing import Any
 
 _CLASS_NAMESPACE, _CLASS_FLAGS = vars(type)["__dict__"], vars(type)["__flags__"]
-_HAS_MANAGED_DICT, _IS_IMMUTABLE_TYPE = 1 << 4, 1 << 8  # CPython's Py_TPFLAGS
+_HAS_MANAGED_DICT, _IS_IMMUTABLE_TYPE, _HAS_GC = 1 << 4, 1 << 8, 1 << 14  # CPython's Py_TPFLAGS
 _MOST_SEARCHES = 4
+
+
+def members_of(kind: type) -> Mapping[str, Any]:
+    """A class's own `__dict__`, read so that its metaclass cannot answer instead."""
+    return _CLASS_NAMESPACE.__get__(kind)  # type: ignore[no-any-return]
+
+
+def is_a_native_container(kind: type) -> bool:
+    flags = _CLASS_FLAGS.__get__(kind)
+    return bool(flags & _IS_IMMUTABLE_TYPE and flags & _HAS_GC)
 
 
 class AttributeReader:
@@ -61,7 +71,7 @@ def _may_lack_a_dict(kind: type) -> bool:
 
 def _names_used_in_init(kind: type) -> set[str]:
     """Those that no member of the class has."""
-    namespaces = [_CLASS_NAMESPACE.__get__(base) for base in kind.__mro__]
+    namespaces = [members_of(base) for base in kind.__mro__]
     names = {name for members in namespaces for name in _names_in(members.get("__init__"))}
     return names.difference(*namespaces)
 
@@ -70,7 +80,7 @@ def _names_used_by(kind: type) -> set[str]:
     """Those that can be read with no code being run."""
     names, with_code = set(), set()
     for base in kind.__mro__:
-        for name, member in list(_CLASS_NAMESPACE.__get__(base).items()):
+        for name, member in list(members_of(base).items()):
             names.add(name)
             if _is_a_descriptor(member):
                 with_code.add(name)
@@ -89,7 +99,7 @@ def _names_in(function: object) -> list[str]:
 
 
 def _is_a_descriptor(member: object) -> bool:
-    return any("__get__" in _CLASS_NAMESPACE.__get__(base) for base in type(member).__mro__)
+    return any("__get__" in members_of(base) for base in type(member).__mro__)
 
 
 def _names_of(owner: object, candidates: Iterable[str], held: list[object]) -> list[str]:

@@ -162,15 +162,19 @@ def short_rollouts_with_a_last_value(agent):
         agent.learn(1)
 
 
-def checkpoints_at_odd_places(agent):
-    env, random = Corridor(), Random(5)
+def rollouts_interrupted_at_random(agent, interrupt, chance, seed):
+    env, random = Corridor(), Random(seed)
     env.reset()
     for _ in range(30):
         for _ in range(64):
             take_steps(agent, env, 1)
-            if random.random() < 0.003:
-                torch.save({}, "checkpoint.pt")
+            if random.random() < chance:
+                interrupt()
         agent.learn()
+
+
+def checkpoints_at_odd_places(agent):
+    rollouts_interrupted_at_random(agent, lambda: torch.save({}, "checkpoint.pt"), chance=0.003, seed=5)
 
 
 def a_mark_in_every_gap(agent):
@@ -185,15 +189,11 @@ def a_mark_in_every_gap(agent):
 
 
 def marks_in_a_third_of_the_gaps(agent):
-    env, random = Corridor(), Random(6)
-    env.reset()
-    for _ in range(30):
-        for _ in range(64):
-            take_steps(agent, env, 1)
-            if random.random() < 0.3:
-                with phase("logging/episode"):
-                    spend(0.1)
-        agent.learn()
+    def log():
+        with phase("logging/episode"):
+            spend(0.1)
+
+    rollouts_interrupted_at_random(agent, log, chance=0.3, seed=6)
 
 
 def evaluate_with_no_reset(agent, env):

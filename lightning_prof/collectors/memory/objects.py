@@ -9,7 +9,7 @@ import os
 import re
 import sys
 from collections import OrderedDict, deque
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +21,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_prof._attributes import AttributeReader
+from lightning_prof._attributes import AttributeReader, is_a_native_container, members_of
 from lightning_prof._inert import locals_of
 from lightning_prof._origins import FOUNDATIONS, LIGHTNING, PROFILER, library_of
 
@@ -30,9 +30,6 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks")
 _TORCH_STATE = frozenset(vars(nn.Module())) | {"_hparams_initial", "log", "log_dict"}
 _BUFFER_NAME = re.compile("buffer|replay|memory|cache", re.IGNORECASE)
 _CACHED_FUNCTION = functools._lru_cache_wrapper
-_CLASS_NAMESPACE = vars(type)["__dict__"]
-_CLASS_FLAGS = vars(type)["__flags__"]
-_IS_IMMUTABLE_TYPE, _HAS_GC = 1 << 8, 1 << 14  # CPython's Py_TPFLAGS
 _MODULE_NAMESPACE = vars(ModuleType)["__dict__"]
 # To look inside each of a program's thousands of modules takes 10 ms, which a sweep would pay for every fit.
 _modules_of_libraries: set[str] = set()
@@ -52,11 +49,6 @@ class ClassFacts:
     is_named_as_buffer: bool
     is_opaque: bool
     has_native_state: bool  # whether it, or a base, is written in C and can refer to objects
-
-
-def members_of(kind: type) -> Mapping[str, Any]:
-    """A class's own `__dict__`, read so that its metaclass cannot answer instead."""
-    return _CLASS_NAMESPACE.__get__(kind)  # type: ignore[no-any-return]
 
 
 def namespace_of(module: object) -> dict[str, Any]:
@@ -79,13 +71,8 @@ def _facts_of(kind: type) -> ClassFacts:
         is_cached_function=kind is _CACHED_FUNCTION,
         is_named_as_buffer=not is_module and _BUFFER_NAME.search(names[0]) is not None,
         is_opaque=_is_opaque(kind),
-        has_native_state=any(map(_is_a_native_container, kind.__mro__)),
+        has_native_state=any(map(is_a_native_container, kind.__mro__)),
     )
-
-
-def _is_a_native_container(kind: type) -> bool:
-    flags = _CLASS_FLAGS.__get__(kind)
-    return bool(flags & _IS_IMMUTABLE_TYPE and flags & _HAS_GC)
 
 
 def _files_of_methods(kind: type) -> frozenset[str]:
