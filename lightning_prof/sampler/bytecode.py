@@ -11,6 +11,9 @@ import sys
 from bisect import bisect_right
 from functools import cached_property
 from types import BuiltinFunctionType, CodeType, ModuleType
+from typing import Any
+
+import msgspec
 
 from lightning_prof._origins import library_of
 from lightning_prof.report.lines import Place
@@ -21,10 +24,23 @@ _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 _GLOBALS = ("LOAD_GLOBAL", "LOAD_NAME")
 _OPERATORS = ("BINARY_", "INPLACE_", "UNARY_", "COMPARE_OP", "STORE_SUBSCR", "STORE_SLICE")
 _JUMPS = frozenset((*dis.hasjrel, *dis.hasjabs))
+_MAY_JUMP_BACK = frozenset((*dis.hasjabs, *(opcode for name, opcode in dis.opmap.items() if "BACKWARD" in name)))
 _STATEMENT = re.compile(r"(\s*)(?:(?:async )?(class|def) (\w+)|[\w@])")
 _LINES_ABOVE = 3
 _RESUME = dis.opmap.get("RESUME")
 _MOST_FUNCTIONS = 4096
+
+
+class _Instruction(msgspec.Struct, gc=False):
+    """A run keeps tens of thousands. If the garbage collector tracked them, they would set off a full collection."""
+
+    opcode: int
+    opname: str
+    arg: int | None
+    argval: Any
+    argrepr: str
+    offset: int
+    start: tuple[int, int] | None  # the line and column of its expression
 
 
 class Function:
@@ -62,13 +78,18 @@ class Function:
         return offset < 0 or self.code.co_code[offset] == _RESUME
 
     @cached_property
-    def _instructions(self) -> list[dis.Instruction]:
-        return list(dis.get_instructions(self.code))
+    def _instructions(self) -> list[_Instruction]:
+        return [
+            _Instruction(read.opcode, read.opname, read.arg, read.argval, read.argrepr, read.offset, _start_of(read))
+            for read in dis.get_instructions(self.code)
+        ]
 
     @cached_property
     def _loops(self) -> dict[int, int]:
         """The offset at which each loop ends, by the one at which it starts."""
-        ends = {}
+        ends: dict[int, int] = {}
+        if _MAY_JUMP_BACK.isdisjoint(self.code.co_code[::2]):  # as in most functions, and to read one is slow
+            return ends
         for instruction in self._instructions:
             # From Python 3.12 on, exception handlers come last and jump back into the function, which makes no loop.
             if instruction.opname == "PUSH_EXC_INFO" and sys.version_info >= (3, 12):
@@ -125,10 +146,10 @@ class Function:
             return f".{loads[-1].argval}"
         return "()"
 
-    def _loads_of_callee(self, index: int) -> list[dis.Instruction]:
+    def _loads_of_callee(self, index: int) -> list[_Instruction]:
         """The instructions that load what the call at `index` calls: a name, and then its attributes."""
         call = self._instructions[index]
-        loads: list[dis.Instruction] = []
+        loads: list[_Instruction] = []
         for instruction in reversed(self._instructions[:index]):
             if instruction.opname == "EXTENDED_ARG":
                 continue
@@ -141,9 +162,9 @@ class Function:
                 break
         return loads[::-1]
 
-    def _is_in_callee(self, load: dis.Instruction, call: dis.Instruction) -> bool:
+    def _is_in_callee(self, load: _Instruction, call: _Instruction) -> bool:
         if sys.version_info >= (3, 11):  # a callee starts where its call does, and no argument can
-            return _start_of(call) is not None and _start_of(load) == _start_of(call)
+            return call.start is not None and load.start == call.start
         # Python 3.10 has no columns. But the callee has the slot on the stack that the call's result will have.
         slot = self._depths[load.offset]
         if load.opname not in _ATTRIBUTES:  # an attribute takes the slot of its object, and a name a new one
