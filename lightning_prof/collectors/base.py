@@ -75,9 +75,6 @@ class Collector:
     def batch_on_host(self, batch: Any) -> None:
         """Before a Trainer moves the batch to a device. `count_batch` then gets it as it is there."""
 
-    def count_rows(self, rows: int, span: Span) -> None:
-        """Add the rows of a model's input to `span`, in a loop whose batches are not seen."""
-
     def batch_done(self, batch: Any) -> None:
         """After the step's work. The batch is None where the loop no longer has it."""
 

@@ -41,9 +41,6 @@ class SampleCount(Collector):
         count, odd_rows = divmod(self._count(batch), self._rows_each)
         span.samples = count if count <= self._most and not odd_rows else self._checked_count(batch)
 
-    def count_rows(self, rows: int, span: Span) -> None:
-        span.samples += rows
-
     def _checked_count(self, batch: Any) -> int:
         loaders = self._loaders()
         expected = stated_batch_size(loaders)

@@ -36,7 +36,6 @@ outside_dynamo: Decorator = _disable_dynamo
 # The names of the hooks that have shortcuts
 BLOCK_BEGINS, BLOCK_ENDS = "no_grad begins", "no_grad ends"
 BLOCKS = (BLOCK_BEGINS, BLOCK_ENDS)
-UPDATE = "update"
 _PAIRED_EVENTS = ("fetch", "backward")
 STEP_PHASES = {
     path: automatic_phase(path, ignores=(path, *BLOCKS))
@@ -53,6 +52,7 @@ class Follower(Protocol):
 
 # A follower hears a thread only while its recorder is that thread's, so a Trainer or an extra pass inside is not heard.
 _followers: dict[Recorder | None, Follower] = {}
+direct_followers: dict[Recorder | None, Follower] = {}  # those that take shortcuts
 
 
 def uses_compile() -> bool:
@@ -68,6 +68,7 @@ def following(recorder: Recorder, follower: Follower, takes_shortcuts: bool = Tr
     """One that may hand the thread over to another in the middle of a call must take no shortcuts."""
     _followers[recorder] = follower
     if takes_shortcuts and not uses_compile():
+        direct_followers[recorder] = follower
         recorder.shortcuts.update(_shortcuts_to(follower, recorder))
     try:
         yield
@@ -84,14 +85,14 @@ def close_all_shortcuts() -> None:
 
 
 def _close_shortcuts(recorder: Recorder) -> None:
-    for name in (*_PAIRED_EVENTS, *STEP_PHASES, *BLOCKS, UPDATE):
+    direct_followers.pop(recorder, None)
+    for name in (*_PAIRED_EVENTS, *STEP_PHASES, *BLOCKS):
         recorder.shortcuts.pop(name, None)
 
 
 def _shortcuts_to(follower: Follower, recorder: Recorder) -> dict[str, Shortcut]:
     blocks = _Blocks(follower, recorder)
     shortcuts = {BLOCK_BEGINS: Shortcut(blocks.begins, None), BLOCK_ENDS: Shortcut(None, blocks.ended)}
-    shortcuts[UPDATE] = Shortcut(None, None)  # its hooks are called as they are, since there is no Dynamo to keep out
     for event in _PAIRED_EVENTS:
         shortcuts[event] = Shortcut(
             partial(follower.on_event, f"{event}_begins"), partial(follower.on_event, f"{event}_ended")

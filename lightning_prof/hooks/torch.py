@@ -8,6 +8,7 @@ from types import FrameType
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from lightning_prof._origins import PROFILER, library_of
 from lightning_prof._patches import around, between
@@ -15,8 +16,8 @@ from lightning_prof._phases import GRAPH_REPLAY
 from lightning_prof.hooks.events import (
     BLOCK_BEGINS,
     BLOCK_ENDS,
-    UPDATE,
     close_all_shortcuts,
+    direct_followers,
     or_shortcut,
     outside_dynamo,
     phase_hook,
@@ -24,7 +25,7 @@ from lightning_prof.hooks.events import (
     takes_marks,
 )
 from lightning_prof.hooks.installer import Hook, bound, hooks_on, registering, wrapping, wrapping_in_subclasses
-from lightning_prof.recording.marks import Mark, automatic_phase
+from lightning_prof.recording.marks import Mark, automatic_phase, this_thread
 
 _Function = Callable[..., Any]
 _Arguments = tuple[Any, ...]
@@ -74,8 +75,24 @@ def sending_updates(position: int, step: _Function) -> _Function:
     return around(step, before, after)
 
 
-@or_shortcut(UPDATE, outside_dynamo)
 def _before_update(optimizer: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
+    follower = None if is_dynamo_compiling() else direct_followers.get(this_thread.recorder)
+    if follower is None or len(args) > 1 or kwargs:
+        return _send_update_begins(optimizer, args, kwargs)
+    follower.on_event("update_begins", optimizer, False)
+    return None
+
+
+def _after_update(optimizer: Any, args: _Arguments, kwargs: dict[str, Any]) -> None:
+    follower = None if is_dynamo_compiling() else direct_followers.get(this_thread.recorder)
+    if follower is None:
+        _send_update_ended()
+    else:
+        follower.on_event("update_ended", None, None)
+
+
+@outside_dynamo
+def _send_update_begins(optimizer: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
     """A closure, as for LBFGS, runs forward and backward inside the update, so it gets a phase of its own."""
     has_positional_closure = len(args) > 1 and callable(args[1])
     has_named_closure = callable(kwargs.get("closure"))
@@ -87,8 +104,8 @@ def _before_update(optimizer: Any, args: _Arguments, kwargs: dict[str, Any]) -> 
     return None
 
 
-@or_shortcut(UPDATE, outside_dynamo)
-def _after_update(optimizer: Any, args: _Arguments, kwargs: dict[str, Any]) -> None:
+@outside_dynamo
+def _send_update_ended() -> None:
     send("update_ended", None, None)
 
 

@@ -5,18 +5,22 @@ from collections.abc import Callable
 from lightning_prof._phases import is_within
 from lightning_prof.recording.recorder import Recorder
 from lightning_prof.recording.tree import minus
+from lightning_prof.report.rollouts import Generation
 
 
 class Bookmark:
     """An instant in the open span. It is of no use once that span has been cut."""
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, is_at_the_cut: bool = False) -> None:
+        """One at the cut that has begun the span is cheap, since the rows are empty there. It takes no counts back."""
         self._recorder = recorder
         self._calls = recorder.tree.calls()
-        counters = recorder.counters
-        self._counted = None if counters is None else (dict(counters.seen), counters.generation)
+        self._counted: tuple[dict[str, float], Generation | None] | None = None
         self._rows: dict[int, list[float]] = {}  # each timeline's row as it was, by the row's id
-        recorder.edit_rows(self._remember)
+        if not is_at_the_cut:
+            if recorder.counters is not None:
+                self._counted = dict(recorder.counters.seen), recorder.counters.generation
+            recorder.edit_rows(self._remember)
         self._made_at = recorder.last
 
     def _remember(self, row: list[float]) -> None:

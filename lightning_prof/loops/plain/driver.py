@@ -281,7 +281,9 @@ class PlainDriver:
             self._tracker.backward_ended(error)
             if self._updates_by_hand and error is None:
                 self._tracker.next_step()
-            self._first_call.look_out()
+                self._first_call.look_out()
+            else:
+                self._first_call.backward_ended()
 
     def _update_begins(self, optimizer: Any, has_closure: bool) -> None:
         self._inference.training_goes_on()

@@ -53,16 +53,18 @@ class FirstCallWatch:
         self._is_in_each_step = False  # the latest rollout, and so it had no step of its own
         self._watched: Span | None = None  # the latest step whose first call was seen
         self._samples: set[int] = set()  # of such steps, up to two different counts
+        self._is_taken_as_usual = False  # the step of the latest backward pass
 
     def look_out(self) -> None:
-        """A step has begun, a backward pass has ended, or gradients are on again."""
-        if not self._tracker.awaits_no_batch():
+        """A step has begun, or gradients are on again."""
+        if self._tracker.step.sources:
             return
         calls = self._recorder.tree.collection_calls()
         self._has_collected = self._has_collected or calls > 0
-        if self._is_as_usual(calls):
+        is_needed = self._has_collected and not self._is_as_usual(calls)
+        if self._hook.is_set and not is_needed:
             self._hook.remove()
-        elif not self._hook.is_set and self._has_collected and not uses_compile():
+        elif is_needed and not self._hook.is_set and not uses_compile():
             self._hook.set(self._before_forward)
 
     def _is_as_usual(self, calls: int) -> bool:
@@ -93,7 +95,7 @@ class FirstCallWatch:
         if id(module) not in self._looked_into and len(self._looked_into) < _MOST_MODULES:
             self._looked_into.add(id(module))
             self._is_recurrent |= any(isinstance(layer, nn.RNNBase | nn.RNNCellBase) for layer in module.modules())
-        if self._tracker.has_run_backward():
+        if self._tracker.step.backwards:
             # Gradients accumulate. Any other call, as of an actor after its critic, shares the batch.
             self._batch = batch if site == self._site else self._batch
             self._hook.remove()
@@ -119,20 +121,24 @@ class FirstCallWatch:
     def before_backward(self) -> None:
         """A policy that keeps its graph, as in REINFORCE, needs no call between its rollout and this."""
         tracker = self._tracker
-        if not self._has_collected or not tracker.awaits_no_batch() or tracker.is_outside_steps():
+        if not self._has_collected or self._recorder.tree.collection_calls() == self._calls_before_update:
+            return
+        if tracker.step.sources or tracker.is_outside_steps():
             return
         self._notice_a_rollout()
         calls, self._calls_before_update = self._calls - self._calls_before_update, self._calls
-        is_unseen = self._kept_a_graph and not self._batch and not tracker.has_run_backward()
+        is_unseen = self._kept_a_graph and not self._batch and not tracker.step.backwards
         if is_unseen and calls >= _CALLS_OF_A_LONG_ROLLOUT:
             tracker.next_step()
 
     def backward_begins(self) -> None:
         batch, self._batch = self._batch, 0
         self._usual_site, self._follows_a_rollout = self._site, False
-        self._hook.remove()
+        if self._hook.is_set:
+            self._hook.remove()
         span = self._timeline.span
-        if not self._has_collected or not self._tracker.awaits_no_batch() or self._is_recurrent:
+        self._is_taken_as_usual = False
+        if not self._has_collected or self._tracker.step.sources or self._is_recurrent:
             return
         if batch and span is not self._watched:
             if self._watched is not None and len(self._samples) < 2:
@@ -140,5 +146,10 @@ class FirstCallWatch:
             self._watched = span
         elif not span.samples and self._is_as_usual(self._calls):
             [batch] = self._samples
-        if batch:
-            self._timeline.notify("count_rows", batch, span)
+            self._is_taken_as_usual = True
+        span.samples += batch
+
+    def backward_ended(self) -> None:
+        """Gradients may accumulate over another batch."""
+        if not self._is_taken_as_usual:
+            self.look_out()

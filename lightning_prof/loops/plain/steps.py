@@ -41,16 +41,17 @@ NO_BATCH = object()
 
 
 @dataclass(slots=True)
-class _Step:
+class Step:
     """What the open step has seen so far."""
 
-    began: Bookmark | None = None  # None where the step is sure to be one
+    began: Bookmark | None = None  # None between steps
+    is_sure: bool = False  # to be a step
     lead: Source | None = None  # the source of its first batch
     counted: Source | None = None  # the lead or, where its item has no samples, the loader that the step draws on
     sources: dict[Source, tuple[Bookmark | None, int]] = field(default_factory=dict)  # with their batches until then
     uncounted: Any = NO_BATCH  # the latest batch, while it may yet be validation's
     backwards: int = 0
-    after_backward: Bookmark | None = None
+    has_left_forward: bool = False  # after what was taken for its last backward pass
     updates: int = 0
     updated: dict[int, int] = field(default_factory=dict)  # by the id of the optimizer
 
@@ -72,7 +73,7 @@ class StepTracker:
         self.validation_batches: Counter[bool] = Counter()  # by whether they are the training loader's
         self.awaited_optimizers: set[int] = set()  # with no loader, a step ends when all of these have updated
         self._timeline, self._recorder, self._step_done = timeline, timeline.recorder, step_done
-        self._step = _Step()
+        self.step = Step()
         self._stands_alone: set[int] = set()  # the optimizers of which each update is a step
         self._in_forward = False
         self._has_loader = True
@@ -118,10 +119,10 @@ class StepTracker:
 
     def _place_fetch(self, source: Source, starts: bool) -> None:
         """End the open step and begin the next, unless this fetch is part of it."""
-        lead = self._step.lead
+        lead = self.step.lead
         if lead is not None and lead is not source and self._batches_in_step(lead) > 1:
             self._file_as_validation(lead)  # the script has left it with `break`, and kept the iterator
-        step = self._step
+        step = self.step
         is_next_epoch = starts and (
             source.trains or (self.epochs.is_training_loader(source) and not self._is_evaluating())
         )
@@ -140,9 +141,9 @@ class StepTracker:
             return
         if not self._timeline.in_step:
             self._begin_step(is_sure=source.trains)
-        if source not in self._step.sources:
-            self._step.sources[source] = (None if source.trains else Bookmark(self._recorder), source.batches)
-        if self._step.lead in (None, source) or not source.trains:
+        if source not in self.step.sources:
+            self.step.sources[source] = (None if source.trains else Bookmark(self._recorder), source.batches)
+        if self.step.lead in (None, source) or not source.trains:
             self._leave_forward()
 
     def fetch_ended(self, source: Source, batch: Any, error: BaseException | None) -> None:
@@ -163,12 +164,12 @@ class StepTracker:
             return
         elif source is self._validating:
             self._recorder.enter(_VALIDATION_FORWARD)
-        elif source in self._step.sources and top_of(mark.name) == "gradient":
+        elif source in self.step.sources and top_of(mark.name) == "gradient":
             self._take_batch(source, batch)
             self._enter_forward()
 
     def _take_batch(self, source: Source, batch: Any) -> None:
-        step, span = self._step, self._timeline.span
+        step, span = self.step, self._timeline.span
         step.lead = step.lead or source
         if step.is_explicit and source is step.lead:
             self._count(source, batch, span)
@@ -192,7 +193,7 @@ class StepTracker:
         if source.has_ended:
             return
         source.has_ended = True
-        step = self._step
+        step = self.step
         if is_exhausted:
             self.epochs.pass_is_exhausted(source)
         # One batch from an iterator that is dropped at once is `next(iter(loader))`, and has yet to be used.
@@ -215,7 +216,7 @@ class StepTracker:
                 self.end_step(is_cut_off=self.has_trained)
 
     def _batches_in_step(self, source: Source) -> int:
-        return source.batches - self._step.sources.get(source, (None, source.batches))[1]
+        return source.batches - self.step.sources.get(source, (None, source.batches))[1]
 
     # Validation
 
@@ -225,7 +226,8 @@ class StepTracker:
             self.validation_batches[self.epochs.is_training_loader(source)] += batches
 
     def gradients_on(self) -> None:
-        self.end_validation()
+        if self._validating is not None:
+            self.end_validation()
         self._last_batch.block_ended()
 
     def end_validation(self) -> None:
@@ -235,7 +237,7 @@ class StepTracker:
             self._recorder.leave(_VALIDATION)
 
     def _file_as_validation(self, source: Source) -> None:
-        step = self._step
+        step = self.step
         began, _ = step.sources[source]
         if source.trains or began is None:
             return
@@ -261,13 +263,14 @@ class StepTracker:
 
     def backward_begins(self, is_replayed: bool = False) -> bool:
         """Return whether it belongs to a step, and so `backward_ended` must follow. It may be part of a CUDA graph."""
-        self.end_validation()
+        if self._validating is not None:
+            self.end_validation()
         if self.is_outside_steps():
             return False
         self._has_seen_backward = True
         self._last_batch.training_goes_on()
-        if self._timeline.in_step and self._step.after_backward is not None:
-            self._step.after_backward.refile("other", "gradient/forward")
+        if self.step.has_left_forward and self.step.began is not None:
+            self.step.began.refile("other", "gradient/forward")
         self._note_training()
         self._recorder.enter(_GRAPH_REPLAY if is_replayed else _BACKWARD)
         return True
@@ -276,7 +279,7 @@ class StepTracker:
         """The open step is shown to be one, and uses up a batch."""
         if not self._timeline.in_step:
             self._begin_step(is_sure=True)
-        step, span = self._step, self._timeline.span
+        step, span = self.step, self._timeline.span
         for source in step.sources:
             source.trains = True
         counted = step.counted
@@ -296,12 +299,12 @@ class StepTracker:
 
     def backward_ended(self, error: BaseException | None, is_replayed: bool = False) -> None:
         self._recorder.leave(_GRAPH_REPLAY if is_replayed else _BACKWARD, None, error)
-        if self._step.backwards >= self._usual_backwards:
+        if self.step.backwards >= self._usual_backwards:
             self._leave_forward()
-            self._step.after_backward = Bookmark(self._recorder)
+            self.step.has_left_forward = True
 
     def update_begins(self, has_closure: bool) -> None:
-        if not self._has_seen_backward and not has_closure and not self._step.backwards:
+        if not self._has_seen_backward and not has_closure and not self.step.backwards:
             self._note_training()  # its gradients came from `autograd.grad`, or from inside a compiled graph
             self._leave_forward()
         self._recorder.enter(_OPTIMIZER)
@@ -311,40 +314,40 @@ class StepTracker:
         self.count_update(optimizer, error)
 
     def count_update(self, optimizer: object, error: BaseException | None) -> None:
-        step = self._step
+        step = self.step
         self.updates += 1
         step.updates += 1
         step.updated[id(optimizer)] = step.updated.get(id(optimizer), 0) + 1
-        if error is None and step.backwards and self._lacks_loader():
-            # One that is not awaited may make a few delayed updates in a row, as an actor does in SAC.
-            most = 1 if id(optimizer) in self.awaited_optimizers else _MOST_DELAYED_UPDATES
-            if step.updated[id(optimizer)] > most:
-                self.awaited_optimizers &= set(step.updated)  # the others update less often, or never
-            is_repeated_alone = len(step.updated) == 1 and step.updates >= _UPDATES_OF_A_STRETCH
-            if is_repeated_alone:  # it trains in stretches of its own, as the value network does in Spinning Up's PPO
-                self._stands_alone.add(id(optimizer))
-            stands_alone = len(step.updated) == 1 and id(optimizer) in self._stands_alone
-            if stands_alone or self.awaited_optimizers <= set(step.updated):
-                self.next_step()
+        if error is None and step.backwards and self._lacks_loader() and self._ends_step(id(optimizer)):
+            self._begin_step_with_no_batch()
+
+    def _ends_step(self, optimizer: int) -> bool:
+        """Whether its update does, in a loop with no loader."""
+        step, awaited = self.step, self.awaited_optimizers
+        if step.updates == 1 and len(awaited) == 1 and optimizer in awaited:
+            return True
+        # One that is not awaited may make a few delayed updates in a row, as an actor does in SAC.
+        if step.updated[optimizer] > (1 if optimizer in awaited else _MOST_DELAYED_UPDATES):
+            awaited.intersection_update(step.updated)  # the others update less often, or never
+        is_alone = len(step.updated) == 1
+        if is_alone and step.updates >= _UPDATES_OF_A_STRETCH:
+            self._stands_alone.add(optimizer)  # it trains in stretches, as the value network does in Spinning Up's PPO
+        return (is_alone and optimizer in self._stands_alone) or awaited.issubset(step.updated)
 
     # Steps and epochs
 
     def next_step(self) -> None:
         """In a loop with no loader, the next step begins where this one ends."""
         if self._lacks_loader():
-            self._begin_step(is_sure=False)
-            self._enter_forward()
+            self._begin_step_with_no_batch()
 
-    def awaits_no_batch(self) -> bool:
-        """Whether the open step, if there is one, has fetched nothing."""
-        return self._step.lead is None and not self._step.sources
-
-    def has_run_backward(self) -> bool:
-        return self._step.backwards > 0
+    def _begin_step_with_no_batch(self) -> None:
+        self._begin_step(is_sure=False)
+        self._enter_forward()
 
     def _lacks_loader(self) -> bool:
         """Whether no fetch will come to end the open step."""
-        step = self._step
+        step = self.step
         return step.lead is None or (
             not step.is_explicit and (step.lead.has_ended or step.updates > _MOST_UPDATES_A_BATCH)
         )
@@ -356,7 +359,7 @@ class StepTracker:
         if not self.epochs.count:
             self.epochs.pass_begins(None)
         self._timeline.begin_step()
-        self._step = _Step(None if is_sure and self._has_loader else Bookmark(self._recorder))
+        self.step = Step(Bookmark(self._recorder, is_at_the_cut=True), is_sure and self._has_loader)
 
     def end_step(self, open_ended: bool = False, is_cut_off: bool = False) -> None:
         if self._timeline.in_step:
@@ -365,9 +368,9 @@ class StepTracker:
 
     def _count_step(self, open_ended: bool, is_cut_off: bool) -> bool:
         """Return whether the open step was one. With no backward pass, it is only if it is an item of `steps`."""
-        step, timeline = self._step, self._timeline
+        step, timeline = self.step, self._timeline
         self._leave_forward()
-        self._step = _Step()
+        self.step = Step()
         if step.backwards or (step.is_explicit and not is_cut_off):
             if step.backwards:
                 self._usual_backwards = min(self._usual_backwards or step.backwards, step.backwards)
@@ -380,7 +383,7 @@ class StepTracker:
             timeline.batch_done(None, timeline.steps_done)
             self._step_done(timeline.steps_done)
             return True
-        if step.began is not None:
+        if step.began is not None and not step.is_sure:
             step.began.refile("gradient/forward", "other")
         return False
 
@@ -407,7 +410,7 @@ class StepTracker:
     def settle(self) -> None:
         """End whatever the loop has left open."""
         self.end_validation()
-        lead = self._step.lead
+        lead = self.step.lead
         if lead is not None and self._batches_in_step(lead) > 1:
             self._file_as_validation(lead)
         self.end_step(open_ended=True, is_cut_off=self.has_trained)
