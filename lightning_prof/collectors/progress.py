@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from lightning_prof._phases import OWN_WORK, outside_steps
 from lightning_prof.collectors.base import Collector, Metrics, Section
-from lightning_prof.recording.budget import SAMPLED_SHARE
 from lightning_prof.recording.timeline import Timeline
 from lightning_prof.report.progress import Progress
 from lightning_prof.report.schema import Report
@@ -15,6 +14,7 @@ from lightning_prof.report.shares import seconds_in
 
 _LOOKS = 50  # the next look comes after 1/50 of the steps so far, so that looking costs next to nothing
 _LEAST_S_BETWEEN_LOOKS = 0.05
+_SHARE_FOR_LOOKS = 0.0002  # of the run's time
 _LIKE_VALIDATION = ("gradient/data", "gradient/transfer", "gradient/forward")
 
 
@@ -136,7 +136,7 @@ class TimeLeft(Collector):
         if length.seconds_left is not None:
             self._deadline = recorder.last + length.seconds_left
         steps_a_second = step / max(recorder.last - recorder.started, _LEAST_S_BETWEEN_LOOKS)
-        pause_s = max(_LEAST_S_BETWEEN_LOOKS, (recorder.clock() - began) / SAMPLED_SHARE)
+        pause_s = max(_LEAST_S_BETWEEN_LOOKS, (recorder.clock() - began) / _SHARE_FOR_LOOKS)
         self.wake_at = step + max(1 + step // _LOOKS, int(pause_s * steps_a_second))
 
     def _look(self, step: int) -> None:

@@ -1,7 +1,7 @@
 """What a run sends to the loop's trackers: its metrics as it goes, and its final report."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from lightning_prof._errors import Guard
@@ -44,6 +44,7 @@ class MetricWriter(Collector):
     trackers: Callable[[], Sequence[Tracker]]
     guard: Guard
     _steps_written: int = 0
+    _shown_names: dict[str, str] = field(default_factory=dict)  # with their secrets masked
 
     def write_after_step(self) -> None:
         self.wake_at = 0
@@ -74,10 +75,17 @@ class MetricWriter(Collector):
             timeline.logged_rows += 1
         metrics: Metrics = {}
         timeline.notify("add_metrics", metrics)
-        row = MetricRow(metrics, logger_step, timeline.ledger.rounds.begun)
+        row = MetricRow(self._with_masked_names(metrics), logger_step, timeline.ledger.rounds.begun)
         for tracker in trackers:
             if metrics and metrics_job(tracker) not in self.guard.warnings:
                 self.guard.call(metrics_job(tracker), tracker.write, row)
+
+    def _with_masked_names(self, metrics: Metrics) -> Metrics:
+        """Masking takes as long as a logger's write, so it is done only when a row has a new name."""
+        if not metrics.keys() <= self._shown_names.keys():
+            names = dict.fromkeys([*self._shown_names, *metrics])
+            self._shown_names = dict(zip(names, masked(names), strict=True))
+        return {self._shown_names[name]: value for name, value in metrics.items()}
 
 
 @dataclass

@@ -38,7 +38,7 @@ from lightning_prof.report.memory import Holder, Memory
 from lightning_prof.sampler.garbage import without_collection
 from lightning_prof.tensors.storages import ByteCount
 
-_READ_EVERY_S = 0.25
+_READ_EVERY_S = 1.0
 _READ_AT_MOST_EVERY_S = 0.05
 _READ_EVERY_STEPS = 256
 _STEPS_ALL_READ = 16

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from lightning_prof._secrets import masked
 from lightning_prof._storage import Folder
 from lightning_prof.collectors.base import Metrics, Ratio
 from lightning_prof.hooks.installer import Hook
@@ -31,11 +30,11 @@ class MetricRow:
         return replace(self, metrics=metrics)
 
     def numbers(self) -> dict[str, float]:
-        """The metrics as they are logged, with secrets masked in their names."""
+        """The metrics as they are logged."""
         numbers = {}
         for key, value in self.metrics.items():
             numbers[key] = value.amount / value.per if isinstance(value, Ratio) else value
-        return dict(masked(numbers))
+        return numbers
 
 
 class Tracker:
