@@ -11,9 +11,9 @@ from torch.compiler import is_dynamo_compiling
 
 from lightning_prof._errors import Guard
 from lightning_prof._inert import attribute_of, is_declared, own_attribute
-from lightning_prof._patches import Disposable, around
+from lightning_prof._patches import Decorator, Disposable, around
 from lightning_prof.hooks.events import or_shortcut
-from lightning_prof.hooks.installer import Hook, wrapping_in_subclasses
+from lightning_prof.hooks.installer import Hook, wrapping, wrapping_in_subclasses
 from lightning_prof.recording.marks import this_thread
 from lightning_prof.recording.recorder import EnvWatch, Shortcut, running
 
@@ -92,8 +92,12 @@ def _watched(method: str, function: Callable[..., Any]) -> Callable[..., Any]:
     return around(function, Disposable(_call_begins, method), Disposable(_call_ended))
 
 
+def _watching(method: str) -> Decorator:
+    return or_shortcut(method, partial(_watched, method))
+
+
 def _hook(target: str, method: str) -> Hook:
-    attach = wrapping_in_subclasses(or_shortcut(method, partial(_watched, method)), left_out=_PASSING_ON)
+    attach = wrapping_in_subclasses(_watching(method), left_out=_PASSING_ON)
     return Hook(target, attach, f"the phase `rollout/env_{method}`", "rollouts need a mark")
 
 
@@ -110,6 +114,12 @@ _LIBRARIES = {base.partition(".")[0] for base in _BASES}
 ENVIRONMENT_HOOKS = (
     *(_hook(f"{base}.{method}", method) for base in _BASES for method in ("step", "reset")),
     _hook("torchrl.envs.common:EnvBase.step_and_maybe_reset", "step"),  # ParallelEnv's calls no `step`
+    Hook(
+        "tianshou.data.collector:Collector.collect",
+        wrapping(_watching("collect")),
+        "the ends of a rollout",
+        "the work around a short rollout's steps counts as forward",
+    ),
 )
 
 

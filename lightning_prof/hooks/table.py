@@ -15,6 +15,7 @@ from lightning_prof.hooks.huggingface import (
 )
 from lightning_prof.hooks.installer import Hook
 from lightning_prof.hooks.python import NEW_FIGURE, PROCESS_WAITS, THREAD_WAITS, WORKER_HOOKS
+from lightning_prof.hooks.tianshou import TIANSHOU_HOOKS
 from lightning_prof.hooks.torch import (
     CHECKPOINTED_CALL,
     INFERENCE_HOOKS,
@@ -31,10 +32,10 @@ def _all_in(module: ModuleType) -> tuple[Hook, ...]:
     return tuple(hook for group in groups for hook in group if isinstance(hook, Hook))
 
 
-PLAIN_LOOP_HOOKS = (*LOOP_HOOKS, *FASTAI_HOOKS, *SAVING_HOOKS, *INFERENCE_HOOKS)
+PLAIN_LOOP_HOOKS = (*LOOP_HOOKS, *FASTAI_HOOKS, *TIANSHOU_HOOKS, *SAVING_HOOKS, *INFERENCE_HOOKS)
 # Each of these is attached to a library, for the whole process, by the adapter or the collector that needs it.
 PROCESS_HOOKS = {
-    "in a loop with no Trainer": (*LOOP_HOOKS, *FASTAI_HOOKS, *SAVING_HOOKS, *REPORTING_CALLBACKS),
+    "in a loop with no Trainer": (*LOOP_HOOKS, *FASTAI_HOOKS, *TIANSHOU_HOOKS, *SAVING_HOOKS, *REPORTING_CALLBACKS),
     "in every loop": (*INFERENCE_HOOKS, *CHECKPOINTED_CALL, *GENERATION, *TRL_STAGE_BEGINS, *TRL_STAGE_ENDS),
     "unless `detect_envs` is off": (*ENVIRONMENT_HOOKS, *THREAD_WAITS, *PROCESS_WAITS),
     "with several ranks": COLLECTIVE_HOOKS,

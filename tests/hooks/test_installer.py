@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from lightning_prof._errors import Guard
-from lightning_prof.hooks.fastai import FASTAI_HOOKS
 from lightning_prof.hooks.installer import Hook, installed, wrapping, wrapping_in_subclasses
 from lightning_prof.hooks.table import COMMAND_HOOKS, PLAIN_LOOP_HOOKS, PROCESS_HOOKS
 from tests.plain.test_profile import noisy_training, torch_state
@@ -98,9 +97,10 @@ def test_a_hook_that_fails_halfway_is_rolled_back(name):
 
 
 def library_of(real_hook):
-    """fastai needs spaCy and torchvision, so it is installed only for the field benchmark."""
-    if real_hook in FASTAI_HOOKS:
-        pytest.importorskip("fastai")
+    """fastai and Tianshou need many other packages, so they are installed only for the field benchmark."""
+    library = real_hook.module.partition(".")[0]
+    if library in ("fastai", "tianshou"):
+        pytest.importorskip(library)
     return import_module(real_hook.module)
 
 

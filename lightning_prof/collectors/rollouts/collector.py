@@ -61,6 +61,7 @@ class RolloutWatch(Collector):
         self._updates, self._purposes, self._detects_envs = updates, purposes, detects_envs
         self._undo = ExitStack()
         self._call: _Call | None = None
+        self._collection: Mark | None = None  # the phase of a library's collector, while that runs
         self._evaluated_at: int | None = None  # the step of the latest evaluation
         self._envs = 1  # of the latest step
         self._step_calls = self._looked_at = 0
@@ -84,11 +85,12 @@ class RolloutWatch(Collector):
             self._recorder.env_watch, self._counters.on_env_steps = self, self._steps_counted
             self._recorder.shortcuts["step"] = Shortcut(self._quick.begins, self._quick.ended)
             self._recorder.shortcuts["reset"] = Shortcut(partial(self.call_begins, "reset"), self.call_ended)
+            self._recorder.shortcuts["collect"] = Shortcut(self._collection_begins, self._collection_ended)
 
     def give_up(self) -> None:
         if self._quick.is_open:
             self._close_quick_steps()
-        for name in ("step", "reset"):
+        for name in ("step", "reset", "collect"):
             self._recorder.shortcuts.pop(name, None)
         self._recorder.env_watch = self._recorder.unwatched_gap = self._counters.on_env_steps = None
         self._undo.close()
@@ -174,6 +176,26 @@ class RolloutWatch(Collector):
     def _count_actors_step(self, envs: int, result: Any) -> None:
         if self._actors.collects_on_this_thread():
             self._count_step(envs, result, episodes_ended(result))
+
+    # What the wrapper of a library's collector calls
+
+    def _collection_begins(self, collector: object) -> bool:
+        """Return True for a call that does not count."""
+        if self._collection is not None or not may_file_in(self._recorder.frame):
+            return True
+        if self._quick.is_open:
+            self._close_quick_steps()
+        if not self._guard.call(self.job, self._choose_marks):
+            self.give_up()
+            return True
+        self._collection = self._watch.marks.between
+        self._recorder.enter(self._collection)
+        return False
+
+    def _collection_ended(self, result: Any, error: BaseException | None) -> None:
+        mark, self._collection = self._collection, None
+        if mark is not None:
+            self._recorder.leave(mark, None, error)
 
     # Filing and counting
 

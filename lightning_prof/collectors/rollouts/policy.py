@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from lightning_prof._errors import Guard
 from lightning_prof._origins import is_a
 from lightning_prof._patches import between
-from lightning_prof._phases import ORACLE_PATTERN, leaf_of
+from lightning_prof._phases import ORACLE_PATTERN, is_within, leaf_of
 from lightning_prof.hooks.events import uses_compile
 from lightning_prof.hooks.installer import bound, installed, wrapping
 from lightning_prof.hooks.module_calls import ModuleCallHook
@@ -149,8 +149,9 @@ class PolicyWatch(Listener):
             budget.spent_s = spent_s + budget.clock() - began
 
     def _note_call(self, args: tuple[Any, ...]) -> None:
-        node = self._recorder.frame.node
-        path, is_in_rollout = node.path, node.top == "rollout"
+        frame = self._recorder.frame
+        path = frame.node.path
+        is_in_rollout = is_within(path, "rollout" if frame.evaluation is None else f"{frame.evaluation}/rollout")
         if leaf_of(path) in ("env_step", "env_reset"):  # TorchRL's environments are made of modules
             return
         batch = batch_of(args, self.observations)

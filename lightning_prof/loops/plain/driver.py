@@ -362,6 +362,12 @@ class PlainDriver:
             self._tracker.gradients_on()
             self._first_call.look_out()
 
+    def _drawing_a_batch(self) -> None:
+        """A library says so, in a loop with no loader. What came since the last update is between steps."""
+        if self.takes_marks() and not self._tracker.step.backwards:
+            self._tracker.next_step()
+            self._first_call.look_out()
+
     def _saving(self, content: Any) -> None:
         timeline = self.run.timeline
         if timeline.recorder.current.path != "checkpoint":  # or else it is one piece of what a library saves
