@@ -61,6 +61,17 @@ def test_names_and_hyperparameters_are_masked_in_the_report_the_trace_and_the_me
     assert len(warnings) == 1
 
 
+def test_a_counter_that_comes_after_the_first_rows_is_masked_in_the_metrics():
+    class Late(Toy):
+        def training_step(self, batch, batch_idx):
+            lightning_prof.count(f"calls with {TOKEN}" if batch_idx > 5 else "calls")
+            return self.loss(batch)
+
+    profile(Late(), ProfilerSuite(), logger=CSVLogger("logs"), log_every_n_steps=2)
+    assert "prof/counts/calls with ***" in written()
+    assert not leaks(TOKEN, written())
+
+
 @pytest.mark.usefixtures("clock")
 def test_a_secret_at_the_end_of_a_long_error_is_not_cut_in_half():
     key = drawn(40, HEX)

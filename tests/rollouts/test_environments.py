@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset
 import lightning_prof
 from lightning_prof import PhaseBreakdown, ProfilerSuite, Report, count, phase
 from lightning_prof.analysis.rollouts import RolloutFigures
+from lightning_prof.hooks.env_results import episodes_ended
 from tests.plain.toys import parts, plain_ms, train
 from tests.processes import python, run_script
 from tests.toys import Toy, assert_sound, full_report, loader, own_ms, profile, spend, toy_ms, weights
@@ -137,6 +138,14 @@ def test_a_vector_counts_each_of_its_environments_and_shows_its_resets():
     report = in_a_plain_loop(action, iterations=1)
     assert own_ms(report) == plain_ms(10) | {"rollout/env_reset": 80, "rollout/policy": 30, "rollout/env_step": 160}
     assert (totals(report), report.rollouts.policy_batch) == ({"env_steps": 88, "episodes": 8}, 8)
+
+
+@pytest.mark.parametrize("kind", [bool, np.float32, np.int64])
+@pytest.mark.parametrize(
+    ("terminated", "truncated", "ended"), [([0, 0], [0, 0], 0), ([0, 0], [0, 1], 1), ([1, 1], [0, 1], 2)]
+)
+def test_flags_of_any_type_end_episodes(kind, terminated, truncated, ended):
+    assert episodes_ended((None, 0.0, np.array(terminated, kind), np.array(truncated, kind), {})) == ended
 
 
 def test_environments_in_other_processes_are_counted_by_their_vector():

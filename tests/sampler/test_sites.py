@@ -1,6 +1,7 @@
 """What a stack means. Each is read at the moment of a chosen call, so nothing here depends on timing."""
 
 import copy
+import dis
 import gc
 import sys
 import threading
@@ -188,3 +189,16 @@ def test_a_library_is_one_wherever_pip_has_put_it(tmp_path, monkeypatch):
 )
 def test_secrets_in_a_line_are_masked(line, shown):
     assert masked_source(line) == shown
+
+
+def test_a_long_function_leaves_the_garbage_collector_little_to_track():
+    """Each tracked object that lasts brings the program's next full collection forward."""
+    code = compile("for _ in rows:\n" + "    time.sleep(0)\n" * 1000, "long.py", "exec")
+    offset = max(read.offset for read in dis.get_instructions(code) if read.opname in ("CALL", "CALL_METHOD"))
+    reader = SiteReader(tuple)
+    gc.collect()
+    tracked = len(gc.get_objects())
+    site = reader.read(Stack([code], [offset], __name__))
+    gc.collect()
+    assert (site.call, site.place.line, [loop.line for loop in site.loops]) == ("time.sleep", 1001, [1])
+    assert len(gc.get_objects()) - tracked < 100

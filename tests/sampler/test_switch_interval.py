@@ -66,3 +66,13 @@ def test_wakes_are_counted_without_an_import_that_could_run_a_file_of_the_users(
     time.sleep(0.001)
     before = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
     assert 0 < before <= times_woken() <= resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+
+
+def test_after_the_longest_wait_the_interval_stays_short_for_only_so_many_samples(alarm, monkeypatch):
+    monkeypatch.setattr(ticks, "_was_passed_over", lambda woken, waited_s: True)
+    alarm._wait_for_notice(alarm.now() - 3600)
+    alarm.ring_in(0).result()
+    assert sys.getswitchinterval() < 1e-3
+    for _ in range(ticks._MOST_SHORT_GAPS):
+        alarm.ring_in(0).result()
+    assert sys.getswitchinterval() == USUAL_S
