@@ -127,7 +127,12 @@ class _Blocks:
             self._follower.on_event("gradients_off", sys._getframe(_BELOW_THE_BLOCK))
 
     def ended(self, result: None, error: BaseException | None) -> None:
-        if self._skipped_in != self._recorder.last and torch.is_grad_enabled():
+        recorder = self._recorder
+        if self._skipped_in == recorder.last:
+            return
+        if self._skipped_in is not None and recorder.unwatched_gap == recorder.last:  # it has held the step too
+            recorder.has_skipped_a_block = True
+        elif torch.is_grad_enabled():
             self._follower.on_event("gradients_on")
 
 

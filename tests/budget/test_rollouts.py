@@ -126,6 +126,16 @@ def one_block_around_each_rollout(agent):
         agent.learn()
 
 
+def a_block_around_each_action_and_its_step(agent):
+    env = Corridor()
+    env.reset()
+    for _ in range(30):
+        for _ in range(64):
+            with torch.no_grad():
+                take_steps(agent, env, 1)
+        agent.learn()
+
+
 def environments_in_turn(agent):
     envs = [Corridor((length,)) for length in range(30, 40)]
     for env in envs:
@@ -254,6 +264,7 @@ def share(report, path):
         a_short_last_minibatch,
         evaluations_right_after_rollouts,
         one_block_around_each_rollout,
+        a_block_around_each_action_and_its_step,
         environments_in_turn,
         short_rollouts_with_a_last_value,
         marks_in_a_third_of_the_gaps,
@@ -322,6 +333,13 @@ def test_the_layers_are_not_hooked_through_a_block_that_holds_a_whole_rollout():
 
     assert run(collecting_in_one_block).rollouts.policy_calls == pytest.approx(1500, rel=0.01)
     assert sum(hooked) < 1500 / 5
+
+
+def test_the_first_update_is_not_looked_out_for_after_each_steps_block(monkeypatch):
+    calls, look_out = [], first_call.FirstCallWatch.look_out
+    monkeypatch.setattr(first_call.FirstCallWatch, "look_out", lambda watch: calls.append(1) or look_out(watch))
+    assert run(a_block_around_each_action_and_its_step).steps.samples_per_step == 32
+    assert len(calls) < 30 * 64 / 2
 
 
 def test_a_policy_that_is_called_in_only_some_gaps():

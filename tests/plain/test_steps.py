@@ -156,6 +156,15 @@ def test_a_closure_runs_forward_inside_the_update(has_loader):
     assert own_ms(run.report) == plain_ms(len(calls), data=10 * has_loader, optimizer=0)
 
 
+def test_a_forward_pass_after_an_update_with_a_closure_is_forward():
+    model, optimizer = parts()
+    with profiled(model, optimizer) as run:
+        for batch in loader():
+            optimizer.step(lambda batch=batch: model(batch).backward())
+            train(model, optimizer, batch)
+    assert own_ms(run.report) == plain_ms(20, data=10)
+
+
 def test_recomputation_is_part_of_backward(over):
     model, optimizer = parts()
     with profiled(model, optimizer) as run:

@@ -51,7 +51,6 @@ class Step:
     sources: dict[Source, tuple[Bookmark | None, int]] = field(default_factory=dict)  # with their batches until then
     uncounted: Any = NO_BATCH  # the latest batch, while it may yet be validation's
     backwards: int = 0
-    has_left_forward: bool = False  # after what was taken for its last backward pass
     updates: int = 0
     updated: dict[int, int] = field(default_factory=dict)  # by the id of the optimizer
 
@@ -269,8 +268,10 @@ class StepTracker:
             return False
         self._has_seen_backward = True
         self._last_batch.training_goes_on()
-        if self.step.has_left_forward and self.step.began is not None:
-            self.step.began.refile("other", "gradient/forward")
+        step = self.step
+        forward_seemed_over = step.backwards >= self._usual_backwards or not self._in_forward
+        if step.backwards and forward_seemed_over and step.began is not None:
+            step.began.refile("other", "gradient/forward")
         self._note_training()
         self._recorder.enter(_GRAPH_REPLAY if is_replayed else _BACKWARD)
         return True
@@ -301,11 +302,12 @@ class StepTracker:
         self._recorder.leave(_GRAPH_REPLAY if is_replayed else _BACKWARD, None, error)
         if self.step.backwards >= self._usual_backwards:
             self._leave_forward()
-            self.step.has_left_forward = True
 
     def update_begins(self, has_closure: bool) -> None:
         if not self._has_seen_backward and not has_closure and not self.step.backwards:
             self._note_training()  # its gradients came from `autograd.grad`, or from inside a compiled graph
+            self._leave_forward()
+        if has_closure:  # that opens a forward of its own, and to end this one from inside it would be dear
             self._leave_forward()
         self._recorder.enter(_OPTIMIZER)
 
