@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 _BOOLEANS = (bool, np.bool_)
-_BOOLEAN_TYPE = np.dtype(bool)
+_BOOLEAN_TYPE, _TRUE_BYTE = np.dtype(bool), 1
 _ON_THE_HOST = (np.ndarray, int, np.bool_)
 _ARRAYS = (np.ndarray, torch.Tensor)
 _FLAGS = slice(2, -1)  # `terminated` and `truncated`, or `dones`, between the reward and the info
@@ -22,7 +22,7 @@ def episodes_ended(result: Any) -> int | None:
     if type(first) in _BOOLEANS and type(last) in _BOOLEANS:
         return 1 if first or last else 0
     if type(first) is np.ndarray and type(last) is np.ndarray:
-        if first.dtype is last.dtype is _BOOLEAN_TYPE and True not in first.tobytes() + last.tobytes():
+        if first.dtype is last.dtype is _BOOLEAN_TYPE and _TRUE_BYTE not in first.tobytes() + last.tobytes():
             return 0  # as after most steps, where numpy's own functions would take five times as long
         return int(np.count_nonzero(np.logical_or(first, last)))
     for flag in (first, last):

@@ -115,7 +115,7 @@ ENVIRONMENT_HOOKS = (
     *(_hook(f"{base}.{method}", method) for base in _BASES for method in ("step", "reset")),
     _hook("torchrl.envs.common:EnvBase.step_and_maybe_reset", "step"),  # ParallelEnv's calls no `step`
     Hook(
-        "tianshou.data.collector:Collector.collect",
+        "tianshou.data.collector:BaseCollector.collect",
         wrapping(_watching("collect")),
         "the ends of a rollout",
         "the work around a short rollout's steps counts as forward",

@@ -72,17 +72,17 @@ class Trainer:
         self.network(torch.zeros(16, 4)).sum().backward()
         self.optimizer.step()
 
-    def test_step(self):
-        self.collector.collect(self.step_all)
+    def test_step(self, collections):
+        for _ in range(collections):
+            self.collector.collect(self.step_all)
 
-    def train(self, collect=None, tests=False):
+    def train(self, collect=None, tests=0):
         with profile(self.network, self.optimizer, warmup_steps=0, sample_stacks=False) as run:
             for _ in range(ROUNDS):
                 (collect or self.collector.collect)(self.step_all)
                 spend(16)  # checking the buffer
                 self.algorithm._update(self.learn)
-                if tests:
-                    self.test_step()
+                self.test_step(tests)
         assert_sound(run.report)
         assert run.report.warnings == []
         return run.report
@@ -105,9 +105,10 @@ def test_collecting_checking_and_drawing_a_batch_are_told_apart(trainer):
     assert (report.counts["env_steps"].total, report.rollouts.policy_batch) == (ENVS * ROUNDS, ENVS)
 
 
-def test_a_collection_for_a_test_is_validation(trainer):
-    report = trainer.train(tests=True)
-    assert own_ms(report) == TRAINING_MS | {f"validation/{path}": ms for path, ms in ROLLOUT_MS.items()}
+@pytest.mark.parametrize("tests", [1, 3])
+def test_the_collections_for_a_test_are_one_validation(trainer, tests):
+    report = trainer.train(tests=tests)
+    assert own_ms(report) == TRAINING_MS | {f"validation/{path}": tests * ms for path, ms in ROLLOUT_MS.items()}
     assert (report.phases["validation"].calls, report.counts["env_steps"].total) == (ROUNDS, ENVS * ROUNDS)
 
 

@@ -218,6 +218,8 @@ class RolloutWatch(Collector):
 
     def _choose_marks(self) -> None:
         """Where no phase says what the episodes are for, the function that plays them may."""
+        if self._collection is not None:  # they were chosen as it began
+            return
         frame, step = self._recorder.frame, self._timeline.steps_done
         is_said = frame.evaluation is not None or frame.node.top == "rollout" or not may_file_in(frame)
         marks = EVALUATING if not is_said and self._purposes.is_evaluation() else COLLECTING

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from lightning_prof._errors import Guard
 from lightning_prof._origins import is_a
 from lightning_prof._patches import between
-from lightning_prof._phases import ORACLE_PATTERN, is_within, leaf_of
+from lightning_prof._phases import ORACLE_PATTERN, leaf_of
 from lightning_prof.hooks.events import uses_compile
 from lightning_prof.hooks.installer import bound, installed, wrapping
 from lightning_prof.hooks.module_calls import ModuleCallHook
@@ -104,8 +104,9 @@ class PolicyWatch(Listener):
         self._set_hook()
         if call is None:
             return None
-        # A larger batch with gradients is a loss that was computed just before the step.
-        chose_actions = call.at == self._recorder.last and (not call.has_gradients or call.batch <= envs)
+        # In training, a larger batch with gradients is a loss that was computed just before the step.
+        is_a_loss = call.has_gradients and call.batch > envs and self._recorder.frame.evaluation is None
+        chose_actions = call.at == self._recorder.last and not is_a_loss
         if not (call.is_in_rollout or chose_actions):
             return None
         self._places_to_read = 0
@@ -149,9 +150,8 @@ class PolicyWatch(Listener):
             budget.spent_s = spent_s + budget.clock() - began
 
     def _note_call(self, args: tuple[Any, ...]) -> None:
-        frame = self._recorder.frame
-        path = frame.node.path
-        is_in_rollout = is_within(path, "rollout" if frame.evaluation is None else f"{frame.evaluation}/rollout")
+        node = self._recorder.frame.node
+        path, is_in_rollout = node.path, node.top == "rollout"
         if leaf_of(path) in ("env_step", "env_reset"):  # TorchRL's environments are made of modules
             return
         batch = batch_of(args, self.observations)

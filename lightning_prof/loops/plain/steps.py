@@ -326,7 +326,7 @@ class StepTracker:
     def _ends_step(self, optimizer: int) -> bool:
         """Whether its update does, in a loop with no loader."""
         step, awaited = self.step, self.awaited_optimizers
-        if step.updates == 1 and len(awaited) == 1 and optimizer in awaited:
+        if step.updates == 1 and len(awaited) == 1 and optimizer in awaited:  # as in most loops
             return True
         # One that is not awaited may make a few delayed updates in a row, as an actor does in SAC.
         if step.updated[optimizer] > (1 if optimizer in awaited else _MOST_DELAYED_UPDATES):
