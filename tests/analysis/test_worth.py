@@ -317,6 +317,21 @@ def test_longer_episodes_are_no_slowdown(episodes_grow, kinds):
     assert [finding.kind for finding in find(report)] == kinds
 
 
+@pytest.mark.parametrize(("episodes_grow", "kinds"), [(True, []), (False, ["slowdown"])])
+def test_a_backward_pass_may_outgrow_its_episodes(episodes_grow, kinds):
+    def loop(step, model):
+        env = make_env()
+        env.reset()
+        for number in range(120):
+            for _ in range(1 + number // 40 if episodes_grow else 1):
+                env.step(0)
+            batch = torch.ones(2, 4, requires_grad=True)
+            batch.register_hook(lambda gradient, number=number: spend(2 * number))
+            step(batch)
+
+    assert [finding.kind for finding in find(plain(loop))] == kinds
+
+
 def test_pauses_that_come_more_often_are_no_slowdown():
     pauses = {20 * stretch + 3 * number for stretch in range(6) for number in range(stretch)}
     assert [finding.kind for finding in paced(forward=lambda step: 200 * (step in pauses)).findings] == ["stall"]

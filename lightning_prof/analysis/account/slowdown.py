@@ -61,13 +61,16 @@ def find_slowdown(report: Report) -> Slowdown | None:
         return None  # it is another rank that grows slower
     times = [stretch.get(path, 0.0) for stretch in stretches]
     early_step_s, drift = sum(early.values()), _drift(report, path, early, late)
-    drift = max(drift, _growth_of_episodes(report))
+    episodes = _growth_of_episodes(report)
+    drift = max(drift, episodes)
     growth_s = times[-1] - drift * times[0]
     if growth_s < thresholds.LEAST_SLOWDOWN * drift * early_step_s or not Trend(list(enumerate(times))).rises():
         return None
     growths = Costs(Cost(line.phase, line.growth_s or 0.0, line) for line in lines_in(report.lines, path))
     hotspot = hotspot_of(growths, growth_s, with_collections=True)
-    if _batches_grew(early, late) and not (hotspot and hotspot.waits and hotspot.line.kind != "arithmetic"):
+    # A pass over a longer episode is more to compute, and need not grow in proportion.
+    is_more_work = _batches_grew(early, late) or (path in _PASSES and episodes > 1 + thresholds.MUCH_MORE_WORK)
+    if is_more_work and not (hotspot and hotspot.waits and hotspot.line.kind != "arithmetic"):
         # A line that handles the batch grows with it, but no faster.
         work = late.get("gradient/backward", 0.0) / max(early.get("gradient/backward", 0.0), 1e-9)
         if hotspot is None or hotspot.line.kind == "arithmetic" or times[-1] <= work * times[0]:
