@@ -1,4 +1,4 @@
-"""Hooks on `step` and `reset` of every environment class, which tell the run of each call."""
+"""Hooks on `step` and `reset` of every environment class, and on libraries' collectors, for the rollouts' watch."""
 
 import math
 import sys
@@ -13,7 +13,7 @@ from lightning_prof._errors import Guard
 from lightning_prof._inert import attribute_of, is_declared, own_attribute
 from lightning_prof._patches import Decorator, Disposable, around
 from lightning_prof.hooks.events import or_shortcut
-from lightning_prof.hooks.installer import Hook, wrapping, wrapping_in_subclasses
+from lightning_prof.hooks.installer import Hook, bound, hooks_on, wrapping, wrapping_in_subclasses
 from lightning_prof.recording.marks import this_thread
 from lightning_prof.recording.recorder import EnvWatch, Shortcut, running
 
@@ -111,15 +111,16 @@ _BASES = (
     "torchrl.envs.common:EnvBase",
 )
 _LIBRARIES = {base.partition(".")[0] for base in _BASES}
+_COLLECTORS = hooks_on(
+    "tianshou.data.collector:BaseCollector.collect",
+    "torchrl.collectors._single:Collector.rollout",
+    reports="the ends of a rollout",
+    lost="a collector's work before its first step and after its last is not the rollout's",
+)
 ENVIRONMENT_HOOKS = (
     *(_hook(f"{base}.{method}", method) for base in _BASES for method in ("step", "reset")),
     _hook("torchrl.envs.common:EnvBase.step_and_maybe_reset", "step"),  # ParallelEnv's calls no `step`
-    Hook(
-        "tianshou.data.collector:BaseCollector.collect",
-        wrapping(_watching("collect")),
-        "the ends of a rollout",
-        "the work around a short rollout's steps counts as forward",
-    ),
+    *bound(_COLLECTORS, wrapping(_watching("collect"))),
 )
 
 

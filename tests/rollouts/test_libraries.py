@@ -111,17 +111,35 @@ def test_each_librarys_steps_are_timed_and_counted(make):
     assert report.rollouts.policy_calls is None
 
 
-@pytest.mark.slow
-def test_a_policy_that_takes_a_tensordict_has_its_batch_size():
+def torchrl_pendulum():
     from tensordict.nn import TensorDictModule
     from torchrl.envs import CatTensors, PendulumEnv, TransformedEnv, UnsqueezeTransform
 
     env = TransformedEnv(PendulumEnv())
     env.append_transform(UnsqueezeTransform(-1, in_keys=["th", "thdot"], out_keys=["angle", "speed"]))
     env.append_transform(CatTensors(["angle", "speed"], "observation"))
-    policy = TensorDictModule(torch.nn.Linear(2, 1), ["observation"], ["action"])
+    return env, TensorDictModule(torch.nn.Linear(2, 1), ["observation"], ["action"])
+
+
+@pytest.mark.slow
+def test_a_policy_that_takes_a_tensordict_has_its_batch_size():
+    env, policy = torchrl_pendulum()
     rollouts = in_a_plain_loop(torch.no_grad()(lambda: env.rollout(5, policy))).rollouts
     assert (rollouts.policy_calls, rollouts.policy_batch) == (10, 1)
+
+
+@pytest.mark.slow
+def test_what_torchrls_collector_does_after_its_last_step_is_rollout():
+    from torchrl.collectors import Collector
+
+    class Stacking(Collector):
+        def _maybe_set_truncated(self, rollout):
+            spend(7)
+            return super()._maybe_set_truncated(rollout)
+
+    batches = iter(Stacking(*torchrl_pendulum(), frames_per_batch=5))
+    report = in_a_plain_loop(lambda: next(batches))
+    assert (outside_steps_ms(report), totals(report)["env_steps"]) == ({"rollout": 14}, 10)
 
 
 def test_the_loop_that_steps_a_librarys_environment_is_not_told_to_use_tensors():
