@@ -163,7 +163,7 @@ def test_a_careless_script_leaks_nothing(loop, tmp_path):
         "in_comment": "hunter22",
         "in_error": "swordfish7",
         "in_guard": drawn(14, HEX),
-        "in_hparams": drawn(40, HEX),
+        "in_hparams": drawn(40, HEX, seed=1),  # it has no eight digits in a row, which a measured time could match
         "in_environment": "open-sesame",
     }
     environment = {f"WANDB_{name}": str(tmp_path) for name in ("DIR", "DATA_DIR", "CACHE_DIR", "CONFIG_DIR")}
