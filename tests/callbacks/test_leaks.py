@@ -247,7 +247,8 @@ def test_a_cache_with_no_bound_is_a_possibility(loop):
 @in_both_loops
 @pytest.mark.slow
 def test_a_bounded_cache_is_no_leak_if_it_fits(loop):
-    assert leaks(loop(functools.lru_cache(maxsize=100)(lambda step: scores()))) == []
+    small = functools.lru_cache(maxsize=100)(lambda step: scores())  # if it were freed, that would hide the next one
+    assert leaks(loop(small)) == []
     [finding] = leaks(loop(functools.lru_cache(maxsize=10**7)(lambda step: scores())))
     assert "20.0 TB when full" in finding.evidence
     assert "Lower the maxsize" in finding.advice
