@@ -56,15 +56,15 @@ class FirstCallWatch:
         self._is_taken_as_usual = False  # the step of the latest backward pass
 
     def look_out(self) -> None:
-        """A step has begun, or gradients are on again."""
+        """A step has begun, a backward pass has ended, or gradients are on again."""
         if self._tracker.step.sources:
             return
         calls = self._recorder.tree.collection_calls()
         self._has_collected = self._has_collected or calls > 0
         is_needed = self._has_collected and not self._is_as_usual(calls)
-        if self._hook.is_set and not is_needed:
+        if not is_needed:
             self._hook.remove()
-        elif is_needed and not self._hook.is_set and not uses_compile():
+        elif not self._hook.is_set and not uses_compile():
             self._hook.set(self._before_forward)
 
     def _is_as_usual(self, calls: int) -> bool:
@@ -134,8 +134,7 @@ class FirstCallWatch:
     def backward_begins(self) -> None:
         batch, self._batch = self._batch, 0
         self._usual_site, self._follows_a_rollout = self._site, False
-        if self._hook.is_set:
-            self._hook.remove()
+        self._hook.remove()
         span = self._timeline.span
         self._is_taken_as_usual = False
         if not self._has_collected or self._tracker.step.sources or self._is_recurrent:

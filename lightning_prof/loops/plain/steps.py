@@ -225,8 +225,7 @@ class StepTracker:
             self.validation_batches[self.epochs.is_training_loader(source)] += batches
 
     def gradients_on(self) -> None:
-        if self._validating is not None:
-            self.end_validation()
+        self.end_validation()
         self._last_batch.block_ended()
 
     def end_validation(self) -> None:
@@ -262,8 +261,7 @@ class StepTracker:
 
     def backward_begins(self, is_replayed: bool = False) -> bool:
         """Return whether it belongs to a step, and so `backward_ended` must follow. It may be part of a CUDA graph."""
-        if self._validating is not None:
-            self.end_validation()
+        self.end_validation()
         if self.is_outside_steps():
             return False
         self._has_seen_backward = True
@@ -321,7 +319,7 @@ class StepTracker:
         step.updates += 1
         step.updated[id(optimizer)] = step.updated.get(id(optimizer), 0) + 1
         if error is None and step.backwards and self._lacks_loader() and self._ends_step(id(optimizer)):
-            self._begin_step_with_no_batch()
+            self.next_step()
 
     def _ends_step(self, optimizer: int) -> bool:
         """Whether its update does, in a loop with no loader."""
@@ -341,11 +339,8 @@ class StepTracker:
     def next_step(self) -> None:
         """In a loop with no loader, the next step begins where this one ends."""
         if self._lacks_loader():
-            self._begin_step_with_no_batch()
-
-    def _begin_step_with_no_batch(self) -> None:
-        self._begin_step(is_sure=False)
-        self._enter_forward()
+            self._begin_step(is_sure=False)
+            self._enter_forward()
 
     def _lacks_loader(self) -> bool:
         """Whether no fetch will come to end the open step."""
