@@ -23,6 +23,7 @@ _TOKEN_KEYS = ("input_ids", "decoder_input_ids")
 _IGNORED_LABEL = -100
 _LARGEST_MASK = 2**22
 _ARRAYS = (Tensor, np.ndarray)
+_PLAIN_CONTAINERS = (list, tuple, dict)
 # The base classes' own descriptors, since a subclass's may run the user's code.
 _ARRAY_SHAPE, _ARRAY_TYPE = vars(np.ndarray)["shape"], vars(np.ndarray)["dtype"]
 _TENSOR_SHAPE, _TENSOR_TYPE = vars(torch._C.TensorBase)["shape"], vars(torch._C.TensorBase)["dtype"]
@@ -78,21 +79,22 @@ def arrays_in(batch: Any, depth: int = 0) -> list[tuple[object, Any]]:
     return found[:_MAX_PARTS]
 
 
-def shapes_in(batch: Any) -> dict[str | int, tuple[int, ...]]:
-    """The shapes of those arrays, each by its key if that is text, or else by its position."""
-    shapes: dict[str | int, tuple[int, ...]] = {}
-    if type(batch) in (list, tuple) and len(batch) <= _MAX_PARTS and not has_torch_function(batch):
+def shapes_in(batch: Any) -> tuple[list[tuple[int, ...]], Sequence[object]]:
+    """The shapes of those arrays, and their keys. Arrays that go by their positions may have none."""
+    kind = type(batch)
+    if kind in _PLAIN_CONTAINERS and len(batch) <= _MAX_PARTS:
         # A DataLoader's usual batch, a few plain tensors, needs no search.
-        for index, part in enumerate(batch):
-            if type(part) is not Tensor or part.is_nested:
-                break
-            shapes[index] = part.shape
-        else:
-            return shapes
-        shapes.clear()
-    for index, (key, array) in enumerate(arrays_in(batch)):
-        shapes[key if type(key) is str and key not in shapes else index] = shape_of_array(array)
-    return shapes
+        parts, keys = (list(batch.values()), list(batch)) if kind is dict else (batch, [])
+        shapes: list[tuple[int, ...]] = []
+        if not has_torch_function(parts):
+            for part in parts:
+                if type(part) is not Tensor or part.is_nested:
+                    break
+                shapes.append(part.shape)
+            else:
+                return shapes, keys
+    arrays = arrays_in(batch)
+    return [shape_of_array(array) for _, array in arrays], [key for key, _ in arrays]
 
 
 def shape_of_array(array: Any) -> tuple[int, ...]:

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any, NamedTuple
@@ -23,7 +23,8 @@ _PROBES = 2
 
 class _Batch(NamedTuple):
     elements: int
-    shapes: dict[str | int, tuple[int, ...]]
+    shapes: list[tuple[int, ...]]
+    names: list[str]
 
 
 class _Probe(NamedTuple):
@@ -48,7 +49,7 @@ class BatchWatch(Collector):
     _kept: Holder | None = None
 
     def batch_fetched(self, batch: Any) -> None:
-        shapes, recent = shapes_in(batch), self._recent
+        (shapes, keys), recent = shapes_in(batch), self._recent
         if not shapes:
             return
         if len(recent) == _REMEMBERED and recent[0].elements > self._largest_forgotten:
@@ -56,7 +57,7 @@ class BatchWatch(Collector):
         if recent and recent[-1].shapes == shapes:
             recent.append(recent[-1])
         else:
-            recent.append(_Batch(sum(map(prod, shapes.values())), shapes))
+            recent.append(_Batch(sum(map(prod, shapes)), shapes, _names_of(shapes, keys)))
             if len(self.sizes) < KERNELS_KEPT:
                 self.sizes.add(recent[-1].elements)
         if self.timeline.steps_done != self._latest_step:
@@ -104,7 +105,16 @@ class BatchWatch(Collector):
         return result
 
 
+def _names_of(shapes: list[tuple[int, ...]], keys: Sequence[object]) -> list[str]:
+    """Each array's key if that is text, or else its position."""
+    names = [str(position) for position in range(len(shapes))]
+    for position, key in enumerate(keys):
+        if type(key) is str and key not in names:
+            names[position] = key
+    return names
+
+
 def _named(batch: _Batch) -> dict[str, list[int]]:
     """The largest shapes."""
-    largest = sorted(batch.shapes.items(), key=lambda entry: -prod(entry[1]))[:_SHAPES_SHOWN]
-    return {masked_text(str(key), limit=_LONGEST_KEY): list(shape) for key, shape in largest}
+    largest = sorted(zip(batch.names, batch.shapes, strict=True), key=lambda entry: -prod(entry[1]))[:_SHAPES_SHOWN]
+    return {masked_text(key, limit=_LONGEST_KEY): list(shape) for key, shape in largest}
