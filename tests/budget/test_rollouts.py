@@ -428,11 +428,23 @@ def test_flags_that_cannot_be_read_in_a_quick_step_are_one_warning():
     assert not torch.nn.modules.module._global_forward_pre_hooks
 
 
-def test_an_environment_is_asked_for_its_size_only_at_a_reset(monkeypatch):
+def test_a_single_environment_is_asked_for_its_size_only_as_its_purpose_changes(monkeypatch):
     monkeypatch.setattr(collector, "envs_in", Mock(wraps=collector.envs_in))
-    phases = run(environments_in_turn).phases
-    resets = phases["rollout/env_reset"].calls + phases["validation/rollout/env_reset"].calls
-    assert collector.envs_in.call_count == resets
+    evaluations = run(environments_in_turn).phases["validation"].calls
+    assert collector.envs_in.call_count == 10 + 2 * evaluations
+
+
+def test_a_vector_that_grows_between_resets_is_counted_at_its_new_size():
+    def growing(agent):
+        env = gymnasium.vector.SyncVectorEnv([Corridor] * 2)
+        for size in range(2, 6):
+            env.__init__([Corridor] * size)
+            env.reset()
+            for _ in range(100):
+                env.step([0] * size)
+            agent.learn()
+
+    assert run(growing).counts["env_steps"].total == 100 * 14
 
 
 def test_a_vector_that_takes_the_place_of_a_smaller_one_is_counted_at_its_own_size():

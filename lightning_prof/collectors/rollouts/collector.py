@@ -210,8 +210,9 @@ class RolloutWatch(Collector):
             self._size = size
             return
         self._choose_marks()
-        size = self._known_size(env) if name == "step" else None
-        self._size = self._get_to_know(env) if size is None else size
+        size = self._known_size(env)
+        # A vector may have another size after a reset. A single environment resets far more often, and stays single.
+        self._size = self._get_to_know(env) if size is None or (name == "reset" and size != 1) else size
         self._watch.end(name, self._size or self._envs)
         if name == "step" and self._step_calls >= 2 * self._looked_at and self._watch.is_collecting():
             self._look_at_the_environment(env, self._size or self._envs)  # ever more rarely
@@ -263,7 +264,7 @@ class RolloutWatch(Collector):
             self._envs = self._count_step(envs, result, ended)
             self._step_calls += 1
         self._watch.begin(self._gaps.step_ended(self._recorder.last, ended != 0, is_collecting), envs, result)
-        if self._recorder.unwatched_gap is not None and not ended:
+        if self._recorder.unwatched_gap is not None:
             self._quick.open()
 
     def _count_step(self, envs: int, result: Any, ended: int | None) -> int:

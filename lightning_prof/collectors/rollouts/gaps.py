@@ -88,9 +88,8 @@ class Gaps:
             self._collected += 1
         self.is_collecting = is_collecting
         self.whole, self.interrupted = self._by_purpose[is_collecting]
-        before, latest = self._rollout_lengths
-        ends_rollout = is_collecting and self._collected in (before, latest)
-        usual, must_watch = self.whole, ends_episode and (not is_collecting or before != latest)
+        ends_rollout = is_collecting and self._collected in self._rollout_lengths
+        usual, must_watch = self.whole, ends_episode and self.may_end_with_an_episode()
         if ends_rollout or self._steps == self._next_interruption:
             usual = self.interrupted
             must_watch |= self.interruptions_follow_rollout_work or (ends_rollout and self._collected >= LONG_ROLLOUT)
@@ -103,6 +102,11 @@ class Gaps:
             self._is_ready_for_an_update = is_watched or ends_rollout
         return is_watched
 
+    def may_end_with_an_episode(self) -> bool:
+        """Whether the open rollout may, as an evaluation does and as rollouts of uneven length do."""
+        before, latest = self._rollout_lengths
+        return not self.is_collecting or before != latest
+
     def _has_missed_too_many(self) -> bool:
         return (
             self._missed_updates > _FREE_MISSES + _MOST_MISSED_UPDATES * self._rounds
@@ -110,7 +114,7 @@ class Gaps:
         )
 
     def unwatched_ahead(self) -> int:
-        """How many of the gaps after an unwatched whole one are of that kind too, if no episode ends."""
+        """How many of the gaps after an unwatched whole one are of that kind too, if the rollout goes on."""
         ahead = [length - self._collected for length in self._rollout_lengths]
         ahead += [self._next_interruption - self._steps, self.whole.looks.steps_to_a_look]
         return min(steps for steps in ahead if steps > 0) - 1

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from lightning_prof.collectors.rollouts.gap_watch import GapWatch
 from lightning_prof.hooks.env_results import episodes_ended
-from lightning_prof.recording.counters import ENV_STEPS, Counters
+from lightning_prof.recording.counters import ENV_STEPS, EPISODES, Counters
 from lightning_prof.recording.recorder import Recorder
 
 
@@ -22,7 +22,7 @@ class GeneralWay(Protocol):
 class QuickSteps:
     """Takes a run of ordinary steps, with two readings of the clock for each, and passes any other call on.
 
-    A step is ordinary if it ends no episode, and if neither a phase nor a sample has come in the gap before it.
+    A step is ordinary if neither a phase nor a sample has come in the gap before it, and the one after it is as usual.
     """
 
     def __init__(
@@ -38,9 +38,12 @@ class QuickSteps:
         self._general, self._size_of = general, size_of
         self.is_open = self.is_in_a_step = False
         self.size = 0  # of the latest step
+        self._env: int | None = None  # the id of its environment
+        self._gap: float | None = None  # the boundary at which the open gap began, while it may be ordinary
         self._steps = self._most_steps = 0  # those that have ended, and how many may
         self._between = self._policy = self._step = recorder.frame
         self._share, self._longest_s, self._is_collecting = 0.0, 0.0, False
+        self._takes_episode_ends = False
 
     def open(self) -> None:
         """Call this as a whole gap begins that is not watched. A listener would have to be told of each boundary."""
@@ -52,13 +55,15 @@ class QuickSteps:
         self._between, self._step = recorder.frame_of(marks.between), recorder.frame_of(marks.calls["step"])
         self._policy = recorder.frame_of(marks.policy) if usual.share else self._between
         self._share, self._longest_s, self._is_collecting = usual.share, usual.longest_s, watch.gaps.is_collecting
-        self.is_open, self._steps = True, 0
+        self._takes_episode_ends = not watch.gaps.may_end_with_an_episode()
+        self.is_open, self._steps, self._env, self._gap = True, 0, None, recorder.unwatched_gap
 
     def close(self) -> int:
         """Leave all as the general way would have. Return how many steps have collected."""
         watch = self._watch
         gaps = self._steps + 1 if self.is_in_a_step else self._steps
         self.is_open = self.is_in_a_step = False
+        self._gap = None
         calls = watch.count_calls(watch.gaps.whole, gaps)
         if gaps and self._share:
             self._policy.node.calls += calls
@@ -70,10 +75,13 @@ class QuickSteps:
     def begins(self, env: object) -> bool:
         recorder = self._recorder
         since, samples = recorder.last, recorder.phase_samples
-        is_ordinary = self.is_open and not self.is_in_a_step and since == recorder.unwatched_gap
-        size = self._size_of(env) if is_ordinary else None
-        if not size or (samples and samples[-1]["since"] >= since):
+        if since != self._gap or (samples and samples[-1]["since"] >= since):
             return self._general.call_begins("step", env)
+        if id(env) != self._env:
+            size = self._size_of(env)
+            if not size:
+                return self._general.call_begins("step", env)
+            self._env, self.size = id(env), size
         now = recorder.clock()
         gap_s, row = now - since, recorder.row
         policy_s = self._share * (gap_s if gap_s < self._longest_s else self._longest_s)
@@ -81,7 +89,7 @@ class QuickSteps:
         row[self._policy.index] += policy_s
         recorder.last, recorder.frame = now, self._step
         self._step.node.calls += 1
-        self.size, self.is_in_a_step = size, True
+        self._gap, self.is_in_a_step = None, True
         return False
 
     def ended(self, result: Any, error: BaseException | None) -> None:
@@ -91,17 +99,20 @@ class QuickSteps:
             return
         now, frame = recorder.clock(), recorder.frame
         try:
-            is_ordinary = frame is self._step and not episodes_ended(result)
+            episodes = episodes_ended(result)
         except Exception as fault:  # noqa: BLE001 - it becomes a warning
             self._general.fail(fault)
-            is_ordinary = False
-        if not is_ordinary:
+            self._general.call_ended(result, error)
+            return
+        if frame is not self._step or (episodes and not self._takes_episode_ends):
             self._general.call_ended(result, error)
             return
         recorder.row[frame.index] += now - recorder.last
-        recorder.last = recorder.unwatched_gap = now
+        recorder.last = recorder.unwatched_gap = self._gap = now
         recorder.frame, self.is_in_a_step = frame.outer, False
         self._steps += 1
         if self._is_collecting:
             self._counters.seen[ENV_STEPS] += self.size
+            if episodes:
+                self._counters.add_seen(EPISODES, episodes)
         recorder.budget.spent_s += recorder.clock() - now
