@@ -22,7 +22,6 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, Protocol
 
-import torch
 from torch._compile import _disable_dynamo  # unlike the public one, it imports Dynamo late
 from torch.compiler import is_dynamo_compiling
 
@@ -33,15 +32,13 @@ from lightning_prof.recording.recorder import Recorder, Shortcut
 
 outside_dynamo: Decorator = _disable_dynamo
 
-# The names of the hooks that have shortcuts
-BLOCK_BEGINS, BLOCK_ENDS = "no_grad begins", "no_grad ends"
-BLOCKS = (BLOCK_BEGINS, BLOCK_ENDS)
+# The names of hooks, for their shortcuts and for the phases that ignore them
+BLOCKS = "no_grad"
 _PAIRED_EVENTS = ("fetch", "backward")
 STEP_PHASES = {
-    path: automatic_phase(path, ignores=(path, *BLOCKS))
+    path: automatic_phase(path, ignores=(path, BLOCKS))
     for path in ("gradient/zero_grad", "gradient/clip", "gradient/scheduler", "gradient/scaler")
 }
-_BELOW_THE_BLOCK = 2  # frames: a shortcut's, and its wrapper's
 
 
 class Follower(Protocol):
@@ -52,7 +49,6 @@ class Follower(Protocol):
 
 # A follower hears a thread only while its recorder is that thread's, so a Trainer or an extra pass inside is not heard.
 _followers: dict[Recorder | None, Follower] = {}
-direct_followers: dict[Recorder | None, Follower] = {}  # those that take shortcuts
 
 
 def uses_compile() -> bool:
@@ -68,7 +64,7 @@ def following(recorder: Recorder, follower: Follower, takes_shortcuts: bool = Tr
     """One that may hand the thread over to another in the middle of a call must take no shortcuts."""
     _followers[recorder] = follower
     if takes_shortcuts and not uses_compile():
-        direct_followers[recorder] = follower
+        recorder.send_directly = follower.on_event
         recorder.shortcuts.update(_shortcuts_to(follower, recorder))
     try:
         yield
@@ -85,14 +81,13 @@ def close_all_shortcuts() -> None:
 
 
 def _close_shortcuts(recorder: Recorder) -> None:
-    direct_followers.pop(recorder, None)
-    for name in (*_PAIRED_EVENTS, *STEP_PHASES, *BLOCKS):
+    recorder.send_directly = None
+    for name in (*_PAIRED_EVENTS, *STEP_PHASES):
         recorder.shortcuts.pop(name, None)
 
 
 def _shortcuts_to(follower: Follower, recorder: Recorder) -> dict[str, Shortcut]:
-    blocks = _Blocks(follower, recorder)
-    shortcuts = {BLOCK_BEGINS: Shortcut(blocks.begins, None), BLOCK_ENDS: Shortcut(None, blocks.ended)}
+    shortcuts = {}
     for event in _PAIRED_EVENTS:
         shortcuts[event] = Shortcut(
             partial(follower.on_event, f"{event}_begins"), partial(follower.on_event, f"{event}_ended")
@@ -107,33 +102,6 @@ def _enter_if_taken(follower: Follower, recorder: Recorder, mark: Mark, _: objec
         return True
     recorder.enter(mark)
     return False
-
-
-class _Blocks:
-    """Tells a follower of `no_grad` blocks, but for those in a gap between environment steps that is not watched."""
-
-    def __init__(self, follower: Follower, recorder: Recorder) -> None:
-        self._follower, self._recorder = follower, recorder
-        self._skipped_in: float | None = None  # the gap of the open block
-
-    def begins(self, _: object) -> None:
-        if not torch.is_grad_enabled():
-            return
-        recorder = self._recorder
-        if recorder.unwatched_gap == recorder.last:
-            self._skipped_in, recorder.has_skipped_a_block = recorder.last, True
-        else:
-            self._skipped_in = None
-            self._follower.on_event("gradients_off", sys._getframe(_BELOW_THE_BLOCK))
-
-    def ended(self, result: None, error: BaseException | None) -> None:
-        recorder = self._recorder
-        if self._skipped_in == recorder.last:
-            return
-        if self._skipped_in is not None and recorder.unwatched_gap == recorder.last:  # it has held the step too
-            recorder.has_skipped_a_block = True
-        elif torch.is_grad_enabled():
-            self._follower.on_event("gradients_on")
 
 
 def or_shortcut(name: str, decorate: Decorator) -> Decorator:

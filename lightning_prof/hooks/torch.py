@@ -1,29 +1,23 @@
 """Hooks on the few calls to torch that every training loop makes."""
 
 import io
-import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import partial
-from types import FrameType
 from typing import Any
 
-import torch
 from torch.compiler import is_dynamo_compiling
 
-from lightning_prof._origins import PROFILER, library_of
 from lightning_prof._patches import around, between
 from lightning_prof._phases import GRAPH_REPLAY
 from lightning_prof.hooks.events import (
-    BLOCK_BEGINS,
-    BLOCK_ENDS,
     close_all_shortcuts,
-    direct_followers,
     or_shortcut,
     outside_dynamo,
     phase_hook,
     send,
     takes_marks,
 )
+from lightning_prof.hooks.gradient_mode import BLOCK_HOOKS, GRADIENTS_SET
 from lightning_prof.hooks.installer import Hook, bound, hooks_on, registering, wrapping, wrapping_in_subclasses
 from lightning_prof.recording.marks import Mark, automatic_phase, this_thread
 
@@ -76,19 +70,19 @@ def sending_updates(position: int, step: _Function) -> _Function:
 
 
 def _before_update(optimizer: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
-    follower = None if is_dynamo_compiling() else direct_followers.get(this_thread.recorder)
-    if follower is None or len(args) > 1 or kwargs:
+    recorder = None if is_dynamo_compiling() else this_thread.recorder
+    if recorder is None or recorder.send_directly is None or len(args) > 1 or kwargs:
         return _send_update_begins(optimizer, args, kwargs)
-    follower.on_event("update_begins", optimizer, False)
+    recorder.send_directly("update_begins", optimizer, False)
     return None
 
 
 def _after_update(optimizer: Any, args: _Arguments, kwargs: dict[str, Any]) -> None:
-    follower = None if is_dynamo_compiling() else direct_followers.get(this_thread.recorder)
-    if follower is None:
+    recorder = None if is_dynamo_compiling() else this_thread.recorder
+    if recorder is None or recorder.send_directly is None:
         _send_update_ended()
     else:
-        follower.on_event("update_ended", None, None)
+        recorder.send_directly("update_ended", None, None)
 
 
 @outside_dynamo
@@ -107,36 +101,6 @@ def _send_update_begins(optimizer: Any, args: _Arguments, kwargs: dict[str, Any]
 @outside_dynamo
 def _send_update_ended() -> None:
     send("update_ended", None, None)
-
-
-def _sending_gradients_on(leave: _Function) -> _Function:
-    def wrapped(*args: Any) -> None:
-        leave(*args)
-        if torch.is_grad_enabled():
-            send("gradients_on")
-
-    return outside_dynamo(wrapped)
-
-
-def _sending_gradients_off(enter: _Function) -> _Function:
-    def wrapped(*args: Any) -> None:
-        if torch.is_grad_enabled():
-            send("gradients_off", sys._getframe(1))
-        enter(*args)
-
-    return outside_dynamo(wrapped)
-
-
-def entered_block(frame: FrameType) -> tuple[Hashable, str]:
-    """What tells the `no_grad` block that is being entered from the others, and the name of its function."""
-    while frame.f_back is not None and library_of(frame.f_code.co_filename) in ("torch", PROFILER):
-        if frame.f_code.co_name == "decorate_context":  # the block is a whole function, which is still to run
-            break
-        frame = frame.f_back
-    code = frame.f_code
-    if code.co_name == "decorate_context":
-        code = getattr(frame.f_locals.get("func"), "__code__", code)
-    return (id(code), frame.f_lasti), code.co_name
 
 
 def _as_checkpoint(save: _Function) -> _Function:
@@ -158,29 +122,13 @@ def _as_checkpoint(save: _Function) -> _Function:
     return around(save, before, after)
 
 
-def _gradient_mode_hook(name: str) -> Hook:
-    attach = wrapping(or_shortcut(BLOCK_ENDS, _sending_gradients_on))
-    return Hook(f"torch:{name}.__exit__", attach, "where validation ends", "validation may end late")
-
-
-def _no_gradients_hook(name: str) -> Hook:
-    attach = wrapping(or_shortcut(BLOCK_BEGINS, _sending_gradients_off))
-    return Hook(f"torch:{name}.__enter__", attach, "model calls that no update follows", "they count as forward")
-
-
 COMPILATIONS = hooks_on(
     "torch._dynamo:optimize",
     "torch.export:export",
     reports="a call of `torch.compile` or an export, to which the hooks on all modules give way",
     lost="compiling may fail",
 )
-INFERENCE_HOOKS = (
-    _no_gradients_hook("no_grad"),
-    _no_gradients_hook("inference_mode"),
-    _gradient_mode_hook("no_grad"),
-    _gradient_mode_hook("inference_mode"),
-    *bound(COMPILATIONS, wrapping(_sending_compilations)),
-)
+INFERENCE_HOOKS = (*BLOCK_HOOKS, *bound(COMPILATIONS, wrapping(_sending_compilations)))
 
 LOOP_HOOKS = (
     Hook(
@@ -249,7 +197,7 @@ LOOP_HOOKS = (
     phase_hook("torch.nn.utils.clip_grad:_clip_grads_with_norm_", "gradient/clip"),
     phase_hook("torch.amp:GradScaler.unscale_", "gradient/scaler"),
     phase_hook("torch.amp:GradScaler.update", "gradient/scaler"),
-    _gradient_mode_hook("set_grad_enabled"),
+    GRADIENTS_SET,
 )
 
 OTHER_PROFILER_STARTS = hooks_on(

@@ -20,8 +20,8 @@ from lightning_prof._inert import weights_of
 from lightning_prof._phases import top_of
 from lightning_prof.collectors.purposes import Purposes, phase_by_name
 from lightning_prof.hooks.events import uses_compile
+from lightning_prof.hooks.gradient_mode import entered_block
 from lightning_prof.hooks.module_calls import ModuleCallHook
-from lightning_prof.hooks.torch import entered_block
 from lightning_prof.recording.marks import Mark, this_thread
 from lightning_prof.recording.timeline import Timeline
 

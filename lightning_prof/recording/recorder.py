@@ -88,13 +88,15 @@ class Recorder:
         self.started = self.last = clock()
         self.listeners: tuple[Listener, ...] = ()
         self.shortcuts: dict[str, Shortcut] = {}  # by the name of the hook
+        self.send_directly: Callable[..., None] | None = None  # the shortcut of any other hook's events
         self.budget = Budget(clock)
         self.phase_samples: deque[PhaseSample] = deque(maxlen=MAX_PHASE_SAMPLES)
         self.counters: Counters | None = None  # these two are set while a run records
         self.env_watch: EnvWatch | None = None
         # The boundary at which a gap between an environment's steps began, if nothing is expected or watched for in it
         self.unwatched_gap: float | None = None
-        self.has_skipped_a_block = False  # whether a `no_grad` block in such a gap has sent no events
+        self.is_block_skipped = False  # whether the latest `no_grad` block began in such a gap, and so sent no event
+        self.has_skipped_a_block = False  # whether one has also ended with none
         self._ledger = Ledger(self.tree, recent_steps)
         self._guard = guard
         self._kept_frames = 0

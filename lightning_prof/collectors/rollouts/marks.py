@@ -16,8 +16,8 @@ class Marks:
         self.policy = automatic_phase(f"{path}/policy")
         # Only the outermost wrapper's call counts. A step may reset an environment, but a reset takes no steps.
         self.calls = {
-            "step": automatic_phase(f"{path}/env_step", ignores=("step", *BLOCKS)),
-            "reset": automatic_phase(f"{path}/env_reset", ignores=("step", "reset", *BLOCKS)),
+            "step": automatic_phase(f"{path}/env_step", ignores=("step", BLOCKS)),
+            "reset": automatic_phase(f"{path}/env_reset", ignores=("step", "reset", BLOCKS)),
         }
 
 

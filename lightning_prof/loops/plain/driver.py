@@ -34,6 +34,7 @@ from lightning_prof.loops.plain.loop import PlainLoop
 from lightning_prof.loops.plain.reporting import Reporting
 from lightning_prof.loops.plain.sources import LoaderFacts, Source
 from lightning_prof.loops.plain.steps import NO_BATCH, StepTracker
+from lightning_prof.loops.plain.usual_steps import OpenCalls, UsualSteps
 from lightning_prof.recording.marks import this_thread
 
 _Item = TypeVar("_Item")
@@ -74,9 +75,7 @@ class PlainDriver:
         self._loop, self._requested = loop, requested
         self._script = script
         self._sources: dict[int, tuple[Source, weakref.ref[Any]]] = {}  # by the id of a DataLoader's iterator
-        self._fetching: list[Source] = []  # a loader may draw on other loaders
-        self._backwards: list[bool] = []  # activation checkpointing runs backward inside backward
-        self._updates: list[Any] = []  # the optimizer of the outermost, and None for each inside it
+        self._calls = OpenCalls()
         self._graphs: weakref.WeakKeyDictionary[Any, _CapturedWork] = weakref.WeakKeyDictionary()
         self._latest_capture: _CapturedWork | None = None
         self._replay: _CapturedWork | None = None  # the one under way, if it is a step's
@@ -97,6 +96,7 @@ class PlainDriver:
         self._loop.follow(self._tracker, lambda: run.timeline.steps_done)
         self._inference = InferenceWatch(run.timeline, self._loop.purposes, self.on_event)
         self._first_call = FirstCallWatch(run.timeline, self._tracker, self.on_event)
+        self._usual = UsualSteps(run.timeline, self._tracker, self._calls, self._inference, self._first_call)
         self._undo.callback(self._inference.training_goes_on)
         self._undo.callback(self._first_call.stop)
         self._undo.callback(self._patches.undo)
@@ -177,16 +177,18 @@ class PlainDriver:
         recorder = self._recorder
         if self._is_busy or this_thread.recorder is not recorder:
             return
-        handler = getattr(self, _handler_of(event), None)
-        if handler is None:
-            if event == "optimizer_made" and self._script is not None:  # it is no handler, since `finish` sends events
-                self._script.optimizer_made(*args)
+        if event == "optimizer_made" and self._script is not None:  # it has no handler, since `finish` sends events
+            self._script.optimizer_made(*args)
             return
-        budget = recorder.budget
+        budget, usual = recorder.budget, self._usual
         spent_s, began = budget.spent_s, budget.clock()
         self._is_busy = True
         try:
-            handler(*args)
+            if not (usual.is_open and event in usual.handlers and usual.handlers[event](*args)):
+                usual.is_open = False
+                handler = getattr(self, _handler_of(event), None)
+                if handler is not None:
+                    handler(*args)
         except Exception as error:  # noqa: BLE001 - it becomes a warning
             self.run.guard.note_fault(_JOB, error)
             self._inference.stop_counting()
@@ -197,14 +199,14 @@ class PlainDriver:
         budget.spent_s = spent_s + budget.clock() - began
 
     def takes_marks(self) -> bool:
-        return not self._fetching and not self._tracker.is_outside_steps()
+        return not self._calls.fetches and not self._tracker.is_outside_steps()
 
     def _iter_begins(self, loader: DataLoader[Any]) -> None:
         self._source_begins(Source(LoaderFacts(loader)), True)
 
     def _iter_ended(self, iterator: Any, error: BaseException | None) -> None:
-        if error is None and self._fetching:
-            self._remember(iterator, self._fetching[-1])
+        if error is None and self._calls.fetches:
+            self._remember(iterator, self._calls.fetches[-1])
         self._source_ended(NO_BATCH, error)
 
     def _fetch_begins(self, iterator: object) -> None:
@@ -218,6 +220,7 @@ class PlainDriver:
     def _remember(self, iterator: object, source: Source) -> None:
         if id(iterator) in self._sources:  # persistent workers keep one iterator for every pass
             self._sources[id(iterator)][0].has_ended = True
+        source.iterator = id(iterator)
         self._sources[id(iterator)] = source, weakref.ref(iterator, partial(self._iterator_freed, id(iterator)))
 
     def _iterator_freed(self, key: int, _: object) -> None:
@@ -225,27 +228,32 @@ class PlainDriver:
         self.on_event("loop_left", source, sys._getframe().f_back)
 
     def _source_begins(self, source: Source, starts: bool) -> None:
-        if not self._fetching:
+        if not self._calls.fetches:
             self._inference.fetch_begins()
             self._tracker.fetch_begins(source, starts)
-        elif self._fetching[0].loader is None:  # `steps` learns so of its loader, even under `enumerate` or a bar
-            self._fetching[0].loader = source.loader
-        self._fetching.append(source)
+        elif self._calls.fetches[0].loader is None:  # `steps` learns so of its loader, even under `enumerate` or a bar
+            self._calls.fetches[0].loader = source.loader
+        self._calls.fetches.append(source)
 
     def _source_ended(self, batch: Any, error: BaseException | None) -> None:
-        if not self._fetching:  # a signal handler has raised before the fetch began, or as it ended
+        if not self._calls.fetches:  # a signal handler has raised before the fetch began, or as it ended
             return
-        source = self._fetching.pop()
-        if not self._fetching:
+        source = self._calls.fetches.pop()
+        if not self._calls.fetches:
             self._tracker.fetch_ended(source, batch, error)
             if batch is not NO_BATCH and error is None:
                 self.run.timeline.notify("batch_fetched", batch)
+                self._try_usual_steps()
+
+    def _try_usual_steps(self) -> None:
+        if self._open_capture() is None:
+            self._usual.open()
 
     def _loop_left(self, source: Source | None, frame: FrameType | None) -> None:
         position = self.run.position()
         if frame is not None and (position.step is not None or self._tracker.is_outside_steps()):
             self._left_loop_at = (frame.f_code, frame.f_lineno), position
-        if source is not None and not self._fetching:
+        if source is not None and not self._calls.fetches:
             self._tracker.source_ended(source)
 
     def _backward_begins(self, tensors: Any) -> None:
@@ -253,19 +261,21 @@ class PlainDriver:
         capture = self._open_capture()
         if capture is not None:
             capture.has_backward = True
-            self._backwards.append(False)
+            self._calls.backwards.append(False)
             return
         is_first = not self._tracker.has_trained
-        if is_first and not self._fetching and not is_accelerator(self._loop.device):
+        if is_first and not self._calls.fetches and not is_accelerator(self._loop.device):
             device = getattr(tree_leaves(tensors)[0], "device", self._loop.device)  # an edge of the graph has none
             if is_accelerator(device):
                 self._start_anew_on(device)
-        if not self._backwards:
+        is_outermost = not self._calls.backwards
+        if is_outermost:
             self._first_call.before_backward()
-        self._backwards.append(not self._backwards and not self._fetching and self._tracker.backward_begins())
-        if self._backwards[-1]:
+        is_a_steps = is_outermost and not self._calls.fetches and self._tracker.backward_begins()
+        self._calls.backwards.append(is_a_steps)
+        if is_a_steps:
             self._first_call.backward_begins()
-        if is_first and self._backwards[-1]:
+        if is_first and is_a_steps:
             with self.run.timeline.own_work():
                 # A list would hold this very frame, and that cycle would keep the step's tensors alive.
                 frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
@@ -277,7 +287,7 @@ class PlainDriver:
                     self.begin_report()
 
     def _backward_ended(self, result: None, error: BaseException | None) -> None:
-        if self._backwards and self._backwards.pop():
+        if self._calls.backwards and self._calls.backwards.pop():
             self._tracker.backward_ended(error)
             if self._updates_by_hand and error is None:
                 self._tracker.next_step()
@@ -287,15 +297,15 @@ class PlainDriver:
 
     def _update_begins(self, optimizer: Any, has_closure: bool) -> None:
         self._inference.training_goes_on()
-        if self._updates or not self.takes_marks():
-            self._updates.append(None)
+        if self._calls.updates or not self.takes_marks():
+            self._calls.updates.append(None)
             return
         capture = self._open_capture()
         if capture is not None and capture.has_backward:
             capture.optimizers.append(weakref.ref(optimizer))
-            self._updates.append(None)
+            self._calls.updates.append(None)
             return
-        self._updates.append(optimizer)
+        self._calls.updates.append(optimizer)
         self._updates_by_hand = False
         self._tracker.update_begins(has_closure)
         if self._tracker.has_trained and not self.run.has_claimed:
@@ -303,7 +313,7 @@ class PlainDriver:
                 self.begin_report()
 
     def _update_ended(self, result: Any, error: BaseException | None) -> None:
-        optimizer = self._updates.pop() if self._updates else None
+        optimizer = self._calls.updates.pop() if self._calls.updates else None
         if optimizer is not None:
             # The first update may bring an optimizer whose model has to be searched for.
             if self._tracker.updates:
@@ -313,6 +323,8 @@ class PlainDriver:
                     self._loop.note_optimizer(optimizer)
             self._tracker.update_ended(optimizer, error)
             self._first_call.look_out()
+            self._usual.note_optimizer(optimizer)
+            self._try_usual_steps()
 
     def _capture_begins(self, graph: Any) -> None:
         self._latest_capture = self._graphs[graph] = _CapturedWork()
@@ -358,7 +370,7 @@ class PlainDriver:
 
     def _gradients_on(self) -> None:
         self._inference.block_ended()
-        if not self._fetching:
+        if not self._calls.fetches:
             self._tracker.gradients_on()
             self._first_call.look_out()
 
@@ -374,7 +386,7 @@ class PlainDriver:
             timeline.notify("checkpoint_begins", content)
 
     def _step_done(self, steps: int) -> None:
-        self._updates.clear()  # an update that raised has no end
+        self._calls.updates.clear()  # an update that raised has no end
         if steps % self._loop.log_every_n_steps == 0:
             self._reporting.watch_endings()
             self.run.metrics.write_after_step()

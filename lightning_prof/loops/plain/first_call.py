@@ -73,6 +73,20 @@ class FirstCallWatch:
             return False
         return calls == self._calls or (self._is_in_each_step and calls - self._calls < _CALLS_OF_A_LONG_ROLLOUT)
 
+    def passes_over(self, span: Span) -> bool:
+        """In place of the three calls around a step's first backward pass. It returns False where they are needed."""
+        calls, step = self._recorder.tree.collection_calls(), self._timeline.steps_done
+        if not calls:
+            return True
+        if self._hook.is_set or self._batch or not self._is_as_usual(calls):
+            return False
+        if calls != self._calls:
+            if self._collected_at != step - 1:
+                return False
+            self._calls, self._calls_before_update, self._collected_at = calls, calls, step
+        [span.samples] = self._samples
+        return True
+
     def stop(self) -> None:
         self._hook.remove()
 

@@ -59,6 +59,7 @@ class Source:
     """One pass over a loader, or over an iterable that was given to `steps`."""
 
     loader: LoaderFacts | None = None
+    iterator: int | None = None  # the id of a loader's
     is_explicit: bool = False
     trains: bool = False
     has_ended: bool = False
@@ -69,6 +70,13 @@ class Source:
     trains_without_gradients: bool = False
     # The sizes of batches that no backward pass has used yet. Accelerate and transformers fetch ahead.
     ahead: deque[Span] = field(default_factory=lambda: deque(maxlen=_MOST_BATCHES_AHEAD))
+
+    def use_batch(self, span: Span) -> None:
+        """Add the oldest of those to a step."""
+        if self.ahead:
+            size = self.ahead.popleft()
+            span.samples += size.samples
+            span.tokens += size.tokens
 
 
 class LastBatch:

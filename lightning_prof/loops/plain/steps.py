@@ -23,12 +23,13 @@ from lightning_prof.recording.timeline import Timeline
 _FORWARD = Mark("gradient/forward", automatic=True, floating=True)
 _VALIDATION = Mark("validation", automatic=True, floating=True)
 _VALIDATION_FORWARD = Mark("validation/forward", automatic=True, floating=True)
-_BACKWARD = Mark("gradient/backward", automatic=True)
-_OPTIMIZER = Mark("gradient/optimizer", automatic=True, ignores=BLOCKS)
+BACKWARD = Mark("gradient/backward", automatic=True)
+OPTIMIZER = Mark("gradient/optimizer", automatic=True, ignores=[BLOCKS])
 _GRAPH_REPLAY = Mark(GRAPH_REPLAY, automatic=True)
+FETCH = Mark("gradient/data", automatic=True)
 # By the loop, and by whether the call is the `iter` that starts a pass.
 _FETCHES = {
-    ("gradient", False): Mark("gradient/data", automatic=True),
+    ("gradient", False): FETCH,
     ("gradient", True): Mark("gradient/data/start", automatic=True),
     ("validation", False): Mark("validation/data", automatic=True),
     ("validation", True): Mark("validation/data/start", automatic=True),
@@ -78,12 +79,16 @@ class StepTracker:
         self._has_loader = True
         self._usual_backwards = 0
         self._validating: Source | None = None
-        self._open_fetch: Mark | None = None
+        self.open_fetch: Mark | None = None
         self._last_batch = LastBatch(timeline)
 
     def is_outside_steps(self) -> bool:
         """Inside a rollout, validation or a checkpoint nothing is a step, so the user's own marks win."""
         return self._recorder.frame.node.top in _NOT_STEPS
+
+    def expects_one_backward(self) -> bool:
+        """Whether the open step is in a forward pass that its first backward pass will end."""
+        return self._recorder.frame.opener is _FORWARD and self._usual_backwards == 1 and not self.step.backwards
 
     # Fetches
 
@@ -101,12 +106,12 @@ class StepTracker:
             self._recorder.leave(_VALIDATION_FORWARD)
         if self.is_outside_steps():
             is_validation = top_of(self._recorder.current.path) == "validation"
-            self._open_fetch = _FETCHES["validation", starts] if is_validation else None
+            self.open_fetch = _FETCHES["validation", starts] if is_validation else None
         else:
             self._place_fetch(source, starts)
-            self._open_fetch = _FETCHES["gradient", starts]
-        if self._open_fetch is not None:
-            self._recorder.enter(self._open_fetch)
+            self.open_fetch = _FETCHES["gradient", starts]
+        if self.open_fetch is not None:
+            self._recorder.enter(self.open_fetch)
 
     def _notice_training_without_gradients(self, source: Source) -> None:
         step, earlier = self._timeline.steps_done, self.epochs.source
@@ -132,21 +137,21 @@ class StepTracker:
         else:
             is_over = step.backwards > 0 or is_next_epoch or (step.lead.has_ended and step.lead is not source)
         if is_over and not starts:
-            self._begin_step(is_sure=source.trains)
+            self.begin_step(is_sure=source.trains)
         elif is_over:
             self.end_step(open_ended=True)
         if is_next_epoch and not self._timeline.in_step:
             self.epochs.pass_begins(source)  # the loader starts up between two steps
             return
         if not self._timeline.in_step:
-            self._begin_step(is_sure=source.trains)
+            self.begin_step(is_sure=source.trains)
         if source not in self.step.sources:
             self.step.sources[source] = (None if source.trains else Bookmark(self._recorder), source.batches)
         if self.step.lead in (None, source) or not source.trains:
             self._leave_forward()
 
     def fetch_ended(self, source: Source, batch: Any, error: BaseException | None) -> None:
-        mark, self._open_fetch = self._open_fetch, None
+        mark, self.open_fetch = self.open_fetch, None
         if mark is not None:
             node = self._recorder.current
             self._recorder.leave(mark, None, error)
@@ -165,7 +170,7 @@ class StepTracker:
             self._recorder.enter(_VALIDATION_FORWARD)
         elif source in self.step.sources and top_of(mark.name) == "gradient":
             self._take_batch(source, batch)
-            self._enter_forward()
+            self.enter_forward()
 
     def _take_batch(self, source: Source, batch: Any) -> None:
         step, span = self.step, self._timeline.span
@@ -209,7 +214,7 @@ class StepTracker:
         elif source in step.sources and step.lead in (None, source):
             if is_exhausted and source.ahead and not step.backwards:
                 step.lead = step.counted = source
-                self._enter_forward()  # a batch that was fetched ahead is still to come
+                self.enter_forward()  # a batch that was fetched ahead is still to come
             else:
                 # An item that `break` or an error cut off before its backward pass is not a step.
                 self.end_step(is_cut_off=self.has_trained)
@@ -254,7 +259,7 @@ class StepTracker:
             if not self._has_loader:
                 self.next_step()
         elif not step.backwards:
-            self._enter_forward()
+            self.enter_forward()
             self._recorder.current.calls -= 1  # the step's own forward goes on
 
     # Backward passes and updates
@@ -271,13 +276,13 @@ class StepTracker:
         if step.backwards and forward_seemed_over and step.began is not None:
             step.began.refile("other", "gradient/forward")
         self._note_training()
-        self._recorder.enter(_GRAPH_REPLAY if is_replayed else _BACKWARD)
+        self._recorder.enter(_GRAPH_REPLAY if is_replayed else BACKWARD)
         return True
 
     def _note_training(self) -> None:
         """The open step is shown to be one, and uses up a batch."""
         if not self._timeline.in_step:
-            self._begin_step(is_sure=True)
+            self.begin_step(is_sure=True)
         step, span = self.step, self._timeline.span
         for source in step.sources:
             source.trains = True
@@ -287,17 +292,14 @@ class StepTracker:
                 size = self._count(counted, step.uncounted, Span())
                 counted.ahead.extend(replace(size) for _ in range(self._batches_in_step(counted)))
             step.uncounted = NO_BATCH
-            if counted.ahead:
-                size = counted.ahead.popleft()
-                span.samples += size.samples
-                span.tokens += size.tokens
+            counted.use_batch(span)
         if step.lead is not None:
             self.epochs.pass_trains(step.lead)
         step.backwards += 1
         self.has_trained = True
 
     def backward_ended(self, error: BaseException | None, is_replayed: bool = False) -> None:
-        self._recorder.leave(_GRAPH_REPLAY if is_replayed else _BACKWARD, None, error)
+        self._recorder.leave(_GRAPH_REPLAY if is_replayed else BACKWARD, None, error)
         if self.step.backwards >= self._usual_backwards:
             self._leave_forward()
 
@@ -307,10 +309,10 @@ class StepTracker:
             self._leave_forward()
         if has_closure:  # that opens a forward of its own, and to end this one from inside it would be dear
             self._leave_forward()
-        self._recorder.enter(_OPTIMIZER)
+        self._recorder.enter(OPTIMIZER)
 
     def update_ended(self, optimizer: object, error: BaseException | None) -> None:
-        self._recorder.leave(_OPTIMIZER, None, error)
+        self._recorder.leave(OPTIMIZER, None, error)
         self.count_update(optimizer, error)
 
     def count_update(self, optimizer: object, error: BaseException | None) -> None:
@@ -324,8 +326,6 @@ class StepTracker:
     def _ends_step(self, optimizer: int) -> bool:
         """Whether its update does, in a loop with no loader."""
         step, awaited = self.step, self.awaited_optimizers
-        if step.updates == 1 and len(awaited) == 1 and optimizer in awaited:  # as in most loops
-            return True
         # One that is not awaited may make a few delayed updates in a row, as an actor does in SAC.
         if step.updated[optimizer] > (1 if optimizer in awaited else _MOST_DELAYED_UPDATES):
             awaited.intersection_update(step.updated)  # the others update less often, or never
@@ -339,17 +339,17 @@ class StepTracker:
     def next_step(self) -> None:
         """In a loop with no loader, the next step begins where this one ends."""
         if self._lacks_loader():
-            self._begin_step(is_sure=False)
-            self._enter_forward()
+            self.begin_step(is_sure=False)
+            self.enter_forward()
 
     def _lacks_loader(self) -> bool:
         """Whether no fetch will come to end the open step."""
         step = self.step
-        return step.lead is None or (
-            not step.is_explicit and (step.lead.has_ended or step.updates > _MOST_UPDATES_A_BATCH)
-        )
+        if step.lead is None:
+            return True
+        return (step.lead.has_ended or step.updates > _MOST_UPDATES_A_BATCH) and not step.is_explicit
 
-    def _begin_step(self, is_sure: bool) -> None:
+    def begin_step(self, is_sure: bool) -> None:
         """A step that is open ends at the same instant, with no gap to record between the two."""
         if self._timeline.in_step and not self._count_step(open_ended=False, is_cut_off=False):
             self._timeline.end_step()
@@ -361,13 +361,13 @@ class StepTracker:
     def end_step(self, open_ended: bool = False, is_cut_off: bool = False) -> None:
         if self._timeline.in_step:
             self._count_step(open_ended, is_cut_off)
+            self.step = Step()
             self._timeline.end_step()
 
     def _count_step(self, open_ended: bool, is_cut_off: bool) -> bool:
         """Return whether the open step was one. With no backward pass, it is only if it is an item of `steps`."""
         step, timeline = self.step, self._timeline
         self._leave_forward()
-        self.step = Step()
         if step.backwards or (step.is_explicit and not is_cut_off):
             if step.backwards:
                 self._usual_backwards = min(self._usual_backwards or step.backwards, step.backwards)
@@ -384,7 +384,7 @@ class StepTracker:
             step.began.refile("gradient/forward", "other")
         return False
 
-    def _enter_forward(self) -> None:
+    def enter_forward(self) -> None:
         if not self._in_forward:
             self._in_forward = True
             self._recorder.enter(_FORWARD)
