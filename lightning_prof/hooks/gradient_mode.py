@@ -1,7 +1,7 @@
 """Hooks on torch's `no_grad` blocks and their like.
 
 A policy's every call has a block, and so has each of torch's own helpers. So these wrappers are written out, with the
-methods' own arguments, and send nothing inside a phase that ignores blocks or in a gap that is not watched.
+methods' own arguments, and send nothing inside a phase that ignores blocks or in a rollout's quiet gap.
 """
 
 import sys
@@ -35,7 +35,7 @@ def _sending_gradients_off(enter: _Method) -> _Method:
             general_way(block)
         else:
             if is_grad_enabled():
-                recorder.is_block_skipped = recorder.unwatched_gap == recorder.last
+                recorder.is_block_skipped = recorder.quiet_gap == recorder.last
                 if not recorder.is_block_skipped:
                     recorder.send_directly("gradients_off", sys._getframe(1))
             enter(block)
@@ -58,7 +58,7 @@ def _sending_gradients_on(leave: _Method) -> _Method:
             general_way(block, exc_type, exc_value, traceback)
         else:
             leave(block, exc_type, exc_value, traceback)
-            if recorder.is_block_skipped and recorder.unwatched_gap == recorder.last:
+            if recorder.is_block_skipped and recorder.quiet_gap == recorder.last:
                 recorder.has_skipped_a_block = True
             elif is_grad_enabled():
                 recorder.send_directly("gradients_on")

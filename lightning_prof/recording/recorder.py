@@ -93,8 +93,8 @@ class Recorder:
         self.phase_samples: deque[PhaseSample] = deque(maxlen=MAX_PHASE_SAMPLES)
         self.counters: Counters | None = None  # these two are set while a run records
         self.env_watch: EnvWatch | None = None
-        # The boundary at which a gap between an environment's steps began, if nothing is expected or watched for in it
-        self.unwatched_gap: float | None = None
+        # The boundary at which a gap between an environment's steps began, if nothing is expected in it
+        self.quiet_gap: float | None = None
         self.is_block_skipped = False  # whether the latest `no_grad` block began in such a gap, and so sent no event
         self.has_skipped_a_block = False  # whether one has also ended with none
         self._ledger = Ledger(self.tree, recent_steps)

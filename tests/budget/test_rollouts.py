@@ -12,7 +12,7 @@ import torch
 from lightning_prof import count, phase, profile
 from lightning_prof.collectors.rollouts import collector, policy
 from lightning_prof.loops.plain import first_call
-from tests.toys import assert_sound, full_report, one_warning, spend
+from tests.toys import CLOCK, assert_sound, full_report, one_warning, spend
 
 
 class Corridor(gymnasium.Env):
@@ -342,23 +342,85 @@ def test_the_first_update_is_not_looked_out_for_after_each_steps_block(monkeypat
     assert len(calls) < 30 * 64 / 2
 
 
-def test_a_policy_that_is_called_in_only_some_gaps():
+@pytest.mark.parametrize("chance", [0.5, 0.8])
+def test_a_policy_that_is_called_in_only_some_gaps(chance):
+    spent_s = []
+
     def exploring(agent):
         env, random = Corridor((10**6,)), Random(4)
         env.reset()
         for _ in range(40):
             for _ in range(64):
-                if random.random() < 0.4:
-                    agent.act(env)
-                else:
-                    env.step(0)
+                if random.random() < chance:
+                    began = CLOCK.now
+                    agent(torch.zeros(4))
+                    spent_s.append(CLOCK.now - began)
+                env.step(0)
+                spend(0.1)
             agent.learn()
 
-    sampled, exact = run(exploring), run(exploring, time_every_step=True)
-    estimate, truth = sampled.phases["rollout/policy"], exact.phases["rollout/policy"]
-    assert estimate.margin_s < 0.05 * sampled.wall_s
-    assert estimate.seconds == pytest.approx(truth.seconds, abs=estimate.margin_s)
-    assert sampled.rollouts.policy_calls == pytest.approx(exact.rollouts.policy_calls, rel=0.2)
+    report = run(exploring)
+    estimate = report.phases["rollout/policy"]
+    assert estimate.margin_s < 0.05 * report.wall_s
+    assert estimate.seconds == pytest.approx(sum(spent_s), abs=estimate.margin_s)
+    assert report.rollouts.policy_calls == pytest.approx(len(spent_s), rel=0.2)
+
+
+def one_call_for_many_environments(agent, size):
+    envs = [Corridor((10**6,)) for _ in range(size)]
+    for env in envs:
+        env.reset()
+    for _ in range(20):
+        for _ in range(10):
+            with torch.no_grad():
+                agent(torch.zeros(size, 4))
+            for env in envs:
+                env.step(0)
+        agent.learn()
+
+
+def each_action_repeated(agent, size):
+    env, random = Corridor(range(50, 200)), Random(7)
+    env.reset()
+    for _ in range(20):
+        for _ in range(10):
+            agent(torch.zeros(4))
+            for _ in range(random.randrange(size // 2, 2 * size)):
+                if env.step(0)[2]:
+                    env.reset()
+        agent.learn()
+
+
+@pytest.mark.parametrize("size", [4, 8, 50])
+@pytest.mark.parametrize("loop", [one_call_for_many_environments, each_action_repeated])
+def test_rare_calls_of_a_policy_are_all_timed(loop, size):
+    report = run(partial(loop, size=size))
+    policy, usual_ms = report.phases["rollout/policy"], 2 if loop is one_call_for_many_environments else 0.5
+    assert (policy.calls, report.rollouts.policy_calls) == (pytest.approx(200, abs=8), policy.calls)
+    assert policy.seconds == pytest.approx(policy.calls * usual_ms / 1000, rel=0.05)
+
+
+def test_the_steps_between_rare_calls_go_the_quick_way(monkeypatch):
+    calls, call_begins = [], collector.RolloutWatch.call_begins
+    monkeypatch.setattr(collector.RolloutWatch, "call_begins", lambda *args: calls.append(1) or call_begins(*args))
+    assert run(partial(one_call_for_many_environments, size=50)).counts["env_steps"].total == 200 * 50
+    assert len(calls) < 200 * 50 / 20
+
+
+def test_a_policy_that_takes_over_from_random_actions_is_counted_from_its_first_call():
+    def warming_up(agent):
+        env = Corridor()
+        env.reset()
+        for _ in range(2000):
+            if env.step(0)[2]:
+                env.reset()
+        for _ in range(20):
+            take_steps(agent, env, 64)
+            agent.learn()
+
+    report = run(warming_up)
+    assert report.rollouts.policy_calls == pytest.approx(20 * 64, rel=0.05)
+    assert report.phases["rollout/policy"].margin_s is not None
 
 
 def test_few_of_the_updates_are_hooked(monkeypatch):

@@ -92,7 +92,7 @@ class RolloutWatch(Collector):
             self._close_quick_steps()
         for name in ("step", "reset", "collect"):
             self._recorder.shortcuts.pop(name, None)
-        self._recorder.env_watch = self._recorder.unwatched_gap = self._counters.on_env_steps = None
+        self._recorder.env_watch = self._recorder.quiet_gap = self._counters.on_env_steps = None
         self._undo.close()
 
     def stop(self, error: BaseException | None) -> None:
@@ -162,7 +162,7 @@ class RolloutWatch(Collector):
         self.give_up()
 
     def is_between_steps(self) -> bool:
-        return self._recorder.last in (self._watch.call_ended_at, self._recorder.unwatched_gap)
+        return self._recorder.last in (self._watch.call_ended_at, self._recorder.quiet_gap)
 
     def has_just_seen_a_call(self) -> bool:
         return self._policy.has_just_seen_a_call()
@@ -264,7 +264,7 @@ class RolloutWatch(Collector):
             self._envs = self._count_step(envs, result, ended)
             self._step_calls += 1
         self._watch.begin(self._gaps.step_ended(self._recorder.last, ended != 0, is_collecting), envs, result)
-        if self._recorder.unwatched_gap is not None:
+        if self._recorder.quiet_gap is not None:
             self._quick.open()
 
     def _count_step(self, envs: int, result: Any, ended: int | None) -> int:

@@ -27,7 +27,8 @@ class GapWatch:
     | must be watched | True | None | is set | send events |
     | is drawn to be watched | True | its kind | is set | send events |
     | is to be interrupted | False | `interrupted` | is off | send events |
-    | is to be whole | False | `whole` | is off | send none, by `recorder.unwatched_gap` |
+    | is to be whole | False | `whole` | is off | send none, by `recorder.quiet_gap` |
+    | is to be whole, and calls are rare | True | `whole` | is set | send none, until the hook is called |
     """
 
     def __init__(
@@ -64,9 +65,11 @@ class GapWatch:
             self.gaps.drawn_as, is_watched = None, True
         if is_watched:
             self._watch(envs, result)
+            if is_whole and self.gaps.whole.are_calls_rare:
+                self._recorder.quiet_gap = self.call_ended_at
             return
         if is_whole:
-            self._recorder.unwatched_gap = self.call_ended_at
+            self._recorder.quiet_gap = self.call_ended_at
         else:
             self._expect_other_phases()
         if self.is_watching:
@@ -85,7 +88,7 @@ class GapWatch:
 
     def _expect_other_phases(self) -> None:
         recorder = self._recorder
-        recorder.unwatched_gap = None
+        recorder.quiet_gap = None
         if recorder.has_skipped_a_block and torch.is_grad_enabled():  # the loop looks out for its update from there on
             recorder.has_skipped_a_block = False
             send("gradients_on")
@@ -94,13 +97,23 @@ class GapWatch:
         """What led up to it is the rollout's if this looks like the policy again, and not like the first update."""
         recorder = self._recorder
         self._before_the_network = recorder.last
-        if self.call_ended_at == recorder.last and batch == self._policy_batch:
+        if recorder.last in (self.call_ended_at, recorder.quiet_gap) and batch == self._policy_batch:
             recorder.refile_stretch(self.marks.between)
             self._has_filed_its_start = True
         else:
             recorder.refile_stretch(None)
             self._began_at = None
         self.call_ended_at = None
+
+    def pass_over(self, gaps: int) -> int:
+        """Catch up with so many quiet gaps, and return how often the policy is taken to have been called in them."""
+        self.call_ended_at = self._recorder.quiet_gap
+        if not self.is_watching:
+            return self._count_calls(self.gaps.whole, gaps)
+        self.gaps.whole.note_empty(gaps)
+        if self._began_at is not None:
+            self._began_at = self.call_ended_at
+        return 0
 
     # As it ends
 
@@ -126,18 +139,18 @@ class GapWatch:
             self._divide(gaps.interrupted, None)
         else:  # it is too late for this gap, but what is left of it after a reset is watched
             gaps.note_interruption(was_missed=name == "step")
-            self.is_watching, self._recorder.unwatched_gap, gaps.drawn_as = True, None, None
+            self.is_watching, self._recorder.quiet_gap, gaps.drawn_as = True, None, None
             self._file_the_policy(name, envs)
 
     def _divide(self, usual: UsualGap, rest: Mark | None) -> None:
         """What is not the policy's goes to `rest`, or stays in the open phase."""
-        recorder, calls = self._recorder, self.count_calls(usual, 1)
+        recorder, calls = self._recorder, self._count_calls(usual, 1)
         if usual.share and may_file_in(recorder.frame):
             recorder.divide_stretch(rest, self.marks.policy, usual.share, usual.longest_s, calls > 0)
         elif rest is not None:
             recorder.refile_stretch(rest)
 
-    def count_calls(self, usual: UsualGap, gaps: int) -> int:
+    def _count_calls(self, usual: UsualGap, gaps: int) -> int:
         """Return how often the policy is taken to have been called in so many gaps that were not watched."""
         calls = usual.calls_in(gaps)
         if self.gaps.is_collecting:

@@ -8,6 +8,10 @@ from lightning_prof.recording.budget import Budget, Looks
 LONG_ROLLOUT = 16  # steps. What follows one is work of its own, such as advantages, and no part of the first update
 _MEMORY = 31 / 32  # how much of its weight a watched gap keeps when the next one comes
 _LONGEST_IN_USUAL_GAPS = 4  # what a gap takes beyond this is a pause, and no work of the policy's
+# Below so many calls in a gap, too few would be drawn to say what they take. That ends only well above it, or the gaps
+# would be sampled just while the estimate is too high.
+_RARE_CALLS, _FREQUENT_CALLS = 0.4, 0.6
+_MOST_GAPS_AHEAD = 128
 _FREE_MISSES = 2
 _MOST_MISSED_UPDATES = 0.05  # of the rounds
 _MOST_MISSED_INTERRUPTIONS = 0.005  # of the steps. Each loses a call of the policy
@@ -16,7 +20,8 @@ _MOST_MISSED_INTERRUPTIONS = 0.005  # of the steps. Each loses a call of the pol
 class UsualGap:
     """One kind of gap. Some are drawn at random to be watched, and these say what the policy does in the others.
 
-    A gap's seconds are those since its last phase boundary, since only they can be the policy's.
+    A gap's seconds are those since its last phase boundary, since only they can be the policy's. Where calls are rare,
+    as when one serves many environments that step in turn, every gap is watched.
     """
 
     def __init__(self, budget: Budget) -> None:
@@ -24,6 +29,7 @@ class UsualGap:
         self.share = 0.0  # the policy's
         self.longest_s = math.inf
         self.batch = 0
+        self.are_calls_rare = False
         self.count = 0.0  # this and the next four are fading sums
         self._policy_s = self._gap_s = self._calls = self._samples = 0.0
         self._calls_a_gap = self._calls_owed = 0.0
@@ -35,19 +41,27 @@ class UsualGap:
         self._was_a_pause = is_a_pause  # two in a row are the loop's new pace
         if is_a_pause:
             return 0.0
-        miss_s, rate = policy_s - gap_s * self.share, self.looks.rate
+        miss_s, rate = policy_s - gap_s * self.share, 1.0 if self.are_calls_rare else self.looks.rate
         self._policy_s = _MEMORY * self._policy_s + policy_s
         self._gap_s = _MEMORY * self._gap_s + gap_s
         self._calls = _MEMORY * self._calls + (1 if batch else 0)
         self._samples = _MEMORY * self._samples + batch
         self.count = _MEMORY * self.count + 1
         self._calls_a_gap = self._calls / self.count
+        self.are_calls_rare = self._calls_a_gap < (_FREQUENT_CALLS if self.are_calls_rare else _RARE_CALLS)
         if batch:
             self.batch = round(self._samples / self._calls)
         if self._gap_s:
             self.share = self._policy_s / self._gap_s
             self.longest_s = _LONGEST_IN_USUAL_GAPS * self._gap_s / max(self._calls, 1)
         return (1 - rate) * (miss_s / rate) ** 2
+
+    def note_empty(self, gaps: int) -> None:
+        """So many were watched, and had no call. Their seconds are not known, and are few."""
+        fading = _MEMORY**gaps
+        self._policy_s, self._gap_s = fading * self._policy_s, fading * self._gap_s
+        self._calls, self._samples = fading * self._calls, fading * self._samples
+        self.count = fading * self.count + (1 - fading) / (1 - _MEMORY)
 
     def calls_in(self, gaps: int) -> int:
         """Of so many that were not watched. A policy that explores at random is called in only some gaps."""
@@ -95,6 +109,8 @@ class Gaps:
             must_watch |= self.interruptions_follow_rollout_work or (ends_rollout and self._collected >= LONG_ROLLOUT)
         if must_watch or self._has_missed_too_many():
             self.drawn_as, is_watched = None, True
+        elif usual.are_calls_rare:
+            self.drawn_as, is_watched = usual, True
         else:
             usual.looks.choose(now)
             self.drawn_as, is_watched = usual, usual.looks.is_close or not usual.count
@@ -113,15 +129,17 @@ class Gaps:
             or self._missed_interruptions > _FREE_MISSES + _MOST_MISSED_INTERRUPTIONS * self._steps
         )
 
-    def unwatched_ahead(self) -> int:
-        """How many of the gaps after an unwatched whole one are of that kind too, if the rollout goes on."""
+    def whole_ahead(self) -> int:
+        """How many of the gaps after a whole one need no more watching than it does, if the rollout goes on."""
         ahead = [length - self._collected for length in self._rollout_lengths]
-        ahead += [self._next_interruption - self._steps, self.whole.looks.steps_to_a_look]
+        ahead.append(self._next_interruption - self._steps)
+        ahead.append(_MOST_GAPS_AHEAD if self.whole.are_calls_rare else self.whole.looks.steps_to_a_look)
         return min(steps for steps in ahead if steps > 0) - 1
 
     def pass_over(self, steps: int) -> None:
         """In place of `step_ended`, for some of those."""
-        self.whole.looks.pass_over(steps)
+        if not self.whole.are_calls_rare:
+            self.whole.looks.pass_over(steps)
         self._steps += steps
         if self.is_collecting:
             self._collected += steps

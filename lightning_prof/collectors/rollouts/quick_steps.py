@@ -1,4 +1,4 @@
-"""The cheapest way to time and count an environment's steps, for those between two watched gaps."""
+"""The cheapest way to time and count an environment's steps, for those whose gaps need no close look."""
 
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -46,17 +46,18 @@ class QuickSteps:
         self._takes_episode_ends = False
 
     def open(self) -> None:
-        """Call this as a whole gap begins that is not watched. A listener would have to be told of each boundary."""
+        """Call this as a quiet gap begins. A listener would have to be told of each boundary."""
         recorder, watch = self._recorder, self._watch
         usual, marks = watch.gaps.whole, watch.marks
-        self._most_steps = watch.gaps.unwatched_ahead()
+        self._most_steps = watch.gaps.whole_ahead()
         if not self._most_steps or recorder.listeners:
             return
         self._between, self._step = recorder.frame_of(marks.between), recorder.frame_of(marks.calls["step"])
-        self._policy = recorder.frame_of(marks.policy) if usual.share else self._between
-        self._share, self._longest_s, self._is_collecting = usual.share, usual.longest_s, watch.gaps.is_collecting
+        self._share = 0.0 if watch.is_watching else usual.share
+        self._policy = recorder.frame_of(marks.policy) if self._share else self._between
+        self._longest_s, self._is_collecting = usual.longest_s, watch.gaps.is_collecting
         self._takes_episode_ends = not watch.gaps.may_end_with_an_episode()
-        self.is_open, self._steps, self._env, self._gap = True, 0, None, recorder.unwatched_gap
+        self.is_open, self._steps, self._env, self._gap = True, 0, None, recorder.quiet_gap
 
     def close(self) -> int:
         """Leave all as the general way would have. Return how many steps have collected."""
@@ -64,18 +65,17 @@ class QuickSteps:
         gaps = self._steps + 1 if self.is_in_a_step else self._steps
         self.is_open = self.is_in_a_step = False
         self._gap = None
-        calls = watch.count_calls(watch.gaps.whole, gaps)
+        calls = watch.pass_over(gaps)
         if gaps and self._share:
             self._policy.node.calls += calls
             self._policy.node.is_sampled = True
         watch.gaps.pass_over(self._steps)
-        watch.call_ended_at = self._recorder.unwatched_gap
         return self._steps if self._is_collecting else 0
 
     def begins(self, env: object) -> bool:
         recorder = self._recorder
         since, samples = recorder.last, recorder.phase_samples
-        if since != self._gap or (samples and samples[-1]["since"] >= since):
+        if since != self._gap or recorder.listeners or (samples and samples[-1]["since"] >= since):
             return self._general.call_begins("step", env)
         if id(env) != self._env:
             size = self._size_of(env)
@@ -104,11 +104,11 @@ class QuickSteps:
             self._general.fail(fault)
             self._general.call_ended(result, error)
             return
-        if frame is not self._step or (episodes and not self._takes_episode_ends):
+        if frame is not self._step or recorder.listeners or (episodes and not self._takes_episode_ends):
             self._general.call_ended(result, error)
             return
         recorder.row[frame.index] += now - recorder.last
-        recorder.last = recorder.unwatched_gap = self._gap = now
+        recorder.last = recorder.quiet_gap = self._gap = now
         recorder.frame, self.is_in_a_step = frame.outer, False
         self._steps += 1
         if self._is_collecting:
