@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from lightning_prof import count, phase, profile
-from lightning_prof.collectors.rollouts import collector, policy
+from lightning_prof.collectors.rollouts import collector, gap_watch, policy
 from lightning_prof.loops.plain import first_call
 from tests.toys import CLOCK, assert_sound, full_report, one_warning, spend
 
@@ -342,19 +342,19 @@ def test_the_first_update_is_not_looked_out_for_after_each_steps_block(monkeypat
     assert len(calls) < 30 * 64 / 2
 
 
-@pytest.mark.parametrize("chance", [0.5, 0.8])
-def test_a_policy_that_is_called_in_only_some_gaps(chance):
-    spent_s = []
+def test_a_policy_that_is_called_in_only_some_gaps():
+    calls_s = []
 
     def exploring(agent):
         env, random = Corridor((10**6,)), Random(4)
         env.reset()
         for _ in range(40):
             for _ in range(64):
-                if random.random() < chance:
+                if random.random() < 0.7:
                     began = CLOCK.now
-                    agent(torch.zeros(4))
-                    spent_s.append(CLOCK.now - began)
+                    with torch.no_grad():
+                        agent(torch.zeros(4))
+                    calls_s.append(CLOCK.now - began)
                 env.step(0)
                 spend(0.1)
             agent.learn()
@@ -362,8 +362,20 @@ def test_a_policy_that_is_called_in_only_some_gaps(chance):
     report = run(exploring)
     estimate = report.phases["rollout/policy"]
     assert estimate.margin_s < 0.05 * report.wall_s
-    assert estimate.seconds == pytest.approx(sum(spent_s), abs=estimate.margin_s)
-    assert report.rollouts.policy_calls == pytest.approx(len(spent_s), rel=0.2)
+    assert estimate.seconds == pytest.approx(sum(calls_s), abs=estimate.margin_s)
+    assert report.rollouts.policy_calls == pytest.approx(len(calls_s), rel=0.2)
+
+
+@pytest.mark.parametrize(
+    ("owner", "method"),
+    [(gap_watch.GapWatch, "_watch"), (policy.PolicyWatch, "_note_call"), (collector.RolloutWatch, "_choose_marks")],
+    ids=["as it begins", "at the call", "as it ends"],
+)
+def test_what_watching_a_gap_costs_is_not_taken_for_the_others(owner, method, monkeypatch):
+    loop = partial(fixed_rollouts, rounds=100)
+    cheap, original = run(loop).phases["rollout/policy"], getattr(owner, method)
+    monkeypatch.setattr(owner, method, lambda *args: spend(0.3) or original(*args))
+    assert run(loop).phases["rollout/policy"].seconds == pytest.approx(cheap.seconds, rel=0.04)
 
 
 def one_call_for_many_environments(agent, size):

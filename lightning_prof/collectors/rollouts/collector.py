@@ -115,13 +115,14 @@ class RolloutWatch(Collector):
 
     def call_begins(self, name: str, env: object) -> bool:
         """Return True for a call that does not count."""
+        recorder, budget = self._recorder, self._recorder.budget
+        spent_s, began = budget.spent_s, recorder.clock()
         if self._quick.is_open:
             self._close_quick_steps()
-        recorder, outer = self._recorder, self._call
+        outer = self._call
         if outer is not None and (name, outer[0]) != ("reset", "step"):
             return True
-        budget = recorder.budget
-        spent_s, began = budget.spent_s, recorder.clock()
+        self._watch.ended = began - spent_s
         try:
             if outer is None:
                 self._file_what_came_before(name, env)
@@ -135,11 +136,12 @@ class RolloutWatch(Collector):
         return False
 
     def call_ended(self, result: Any, error: BaseException | None) -> None:
+        recorder, budget = self._recorder, self._recorder.budget
+        spent_s, began = budget.spent_s, recorder.clock()
         if self._quick.is_open:
             self._close_quick_steps()
         if self._call is None:  # a signal handler has raised as the call ended
             return
-        recorder = self._recorder
         name, envs, mark, outer = self._call
         self._call = outer
         if mark is not None:
@@ -154,8 +156,8 @@ class RolloutWatch(Collector):
                 self._watch.begin(self._watch.is_watching, envs, result)
         except Exception as fault:  # noqa: BLE001 - it becomes a warning
             self.fail(fault)
-        if mark is not None:
-            recorder.budget.spent_s += recorder.clock() - recorder.last
+        self._watch.began = began - spent_s
+        budget.spent_s = spent_s + recorder.clock() - began
 
     def fail(self, fault: Exception) -> None:
         self._guard.note_fault(self.job, fault)

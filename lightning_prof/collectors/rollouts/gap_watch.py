@@ -8,7 +8,7 @@ import torch
 from lightning_prof._errors import Guard
 from lightning_prof.collectors.rollouts.gaps import Gaps, UsualGap
 from lightning_prof.collectors.rollouts.marks import COLLECTING, Marks, may_file_in
-from lightning_prof.collectors.rollouts.policy import Observations, PolicyWatch
+from lightning_prof.collectors.rollouts.policy import NetworkCall, Observations, PolicyWatch
 from lightning_prof.hooks.env_results import elements_observed
 from lightning_prof.hooks.events import send
 from lightning_prof.recording.counters import Counters
@@ -45,6 +45,8 @@ class GapWatch:
         self._has_filed_its_start = False  # of that gap, up to a call of a network
         self._before_the_network = 0.0  # the last boundary before the latest call of one
         self._policy_batch = 0  # of the latest call that was seen
+        # The ends of a watched gap, on the program's clock. Watching can take as long as the policy does.
+        self.began = self.ended = 0.0
 
     def is_collecting(self) -> bool:
         return self._recorder.frame.evaluation is None and self.marks is COLLECTING
@@ -111,7 +113,8 @@ class GapWatch:
         if not self.is_watching:
             return self._count_calls(self.gaps.whole, gaps)
         self.gaps.whole.note_empty(gaps)
-        if self._began_at is not None:
+        if self._began_at is not None and self.call_ended_at is not None:
+            self.began += self.call_ended_at - self._began_at
             self._began_at = self.call_ended_at
         return 0
 
@@ -161,35 +164,39 @@ class GapWatch:
     def _end_watched(self, name: str, envs: int) -> None:
         recorder, gaps, since = self._recorder, self.gaps, self._recorder.last
         is_whole = self._began_at is not None and since in (self._began_at, self.policy.latest_call_at)
-        batch, is_filed = self._file_the_policy(name, envs)
-        if is_filed:
-            gap_s, policy_s = recorder.last - self._before_the_network, recorder.last - since
+        call, is_filed = self._file_the_policy(name, envs)
+        policy_s = 0.0
+        if call is not None and is_filed:
+            policy_s = self.ended - call.began
+            gap_s = call.at - self._before_the_network + policy_s
         elif self.call_ended_at == since:
             recorder.refile_stretch(self.marks.between)
-            gap_s, policy_s = recorder.last - since, 0.0
+            gap_s = recorder.last - since
         else:
-            is_whole, gap_s, policy_s = False, recorder.clock() - since, 0.0
-        if not is_whole:
+            is_whole, gap_s = False, recorder.clock() - since
+        if is_whole:
+            gap_s = max(self.ended - self.began, policy_s)
+        else:
             gaps.note_interruption()
             gaps.interruptions_follow_rollout_work = self._has_filed_its_start
         usual = gaps.whole if is_whole else gaps.interrupted
         if name == "step" and gaps.drawn_as is usual:
-            variance = usual.note_watched(gap_s, policy_s, batch)
+            variance = usual.note_watched(gap_s, policy_s, call.batch if call else 0)
             if variance:
                 self._add_variance(variance, recorder.frame_of(self.marks.between) if is_whole else recorder.frame)
 
-    def _file_the_policy(self, name: str, envs: int) -> tuple[int, bool]:
-        """Return the batch of its call, or 0 if none was seen, and whether the time since has been filed as its."""
+    def _file_the_policy(self, name: str, envs: int) -> tuple[NetworkCall | None, bool]:
+        """Return its call, if one was seen, and whether the time since has been filed as its."""
         recorder = self._recorder
         self.policy.start()
         call = self.policy.take(envs, self.is_collecting()) if name == "step" else None
         if call is None:
-            return 0, False
+            return None, False
         self._policy_batch = call.batch
         if call.at != recorder.last or not may_file_in(recorder.frame):
-            return call.batch, False
+            return call, False
         recorder.refile_stretch(self.marks.policy, is_call=True)
-        return call.batch, True
+        return call, True
 
     def _add_variance(self, variance: float, rest: Frame) -> None:
         """What the policy gets too much, the rest gets too little. Only a phase that holds both stays exact."""

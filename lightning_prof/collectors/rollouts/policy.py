@@ -33,6 +33,7 @@ _CALLS_BETWEEN_STEPS = 16  # those of an update may come before the policy's
 class NetworkCall(NamedTuple):
     batch: int
     at: float  # the phase boundary that was made for it
+    began: float  # on the program's clock, which stands still while the profiler works
     has_gradients: bool
     is_in_rollout: bool
     place: Place | None
@@ -142,14 +143,16 @@ class PolicyWatch(Listener):
             self._recorder.listen(self)
 
     def _before_forward(self, module: object, args: tuple[Any, ...]) -> None:
-        if not is_dynamo_compiling() and this_thread.recorder is self._recorder and not _only_passes_on(module):
+        if is_dynamo_compiling() or this_thread.recorder is not self._recorder:
+            return
+        budget = self._recorder.budget
+        spent_s, began = budget.spent_s, budget.clock()
+        if not _only_passes_on(module):
             self._wait_for_a_boundary()
-            budget = self._recorder.budget
-            spent_s, began = budget.spent_s, budget.clock()
-            self._guard.call(self.job, self._note_call, args)
-            budget.spent_s = spent_s + budget.clock() - began
+            self._guard.call(self.job, self._note_call, args, began - spent_s)
+        budget.spent_s = spent_s + budget.clock() - began
 
-    def _note_call(self, args: tuple[Any, ...]) -> None:
+    def _note_call(self, args: tuple[Any, ...], began: float) -> None:
         node = self._recorder.frame.node
         path, is_in_rollout = node.path, node.top == "rollout"
         if leaf_of(path) in ("env_step", "env_reset"):  # TorchRL's environments are made of modules
@@ -163,7 +166,7 @@ class PolicyWatch(Listener):
             if self._places_to_read:
                 self._places_to_read -= 1
                 place = calling_place(self._user_paths())
-            self._latest = NetworkCall(batch, self._recorder.last, torch.is_grad_enabled(), is_in_rollout, place)
+            self._latest = NetworkCall(batch, self._recorder.last, began, torch.is_grad_enabled(), is_in_rollout, place)
 
 
 def _only_passes_on(module: Any) -> bool:
