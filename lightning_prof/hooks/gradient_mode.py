@@ -58,9 +58,8 @@ def _sending_gradients_on(leave: _Method) -> _Method:
             general_way(block, exc_type, exc_value, traceback)
         else:
             leave(block, exc_type, exc_value, traceback)
-            if recorder.is_block_skipped and recorder.quiet_gap == recorder.last:
-                recorder.has_skipped_a_block = True
-            elif is_grad_enabled():
+            is_skipped = recorder.is_block_skipped and recorder.quiet_gap == recorder.last
+            if not is_skipped and is_grad_enabled():
                 recorder.send_directly("gradients_on")
 
     return wrapped

@@ -96,7 +96,6 @@ class Recorder:
         # The boundary at which a gap between an environment's steps began, if nothing is expected in it
         self.quiet_gap: float | None = None
         self.is_block_skipped = False  # whether the latest `no_grad` block began in such a gap, and so sent no event
-        self.has_skipped_a_block = False  # whether one has also ended with none
         self._ledger = Ledger(self.tree, recent_steps)
         self._guard = guard
         self._kept_frames = 0

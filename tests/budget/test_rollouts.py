@@ -1,5 +1,6 @@
 """Loops whose environment steps are too quick to watch for free. Each is compared with `time_every_step=True`."""
 
+from contextlib import nullcontext
 from functools import partial
 from random import Random
 from unittest.mock import Mock
@@ -433,6 +434,44 @@ def test_a_policy_that_takes_over_from_random_actions_is_counted_from_its_first_
     report = run(warming_up)
     assert report.rollouts.policy_calls == pytest.approx(20 * 64, rel=0.05)
     assert report.phases["rollout/policy"].margin_s is not None
+
+
+@pytest.mark.parametrize("time_every_step", [False, True])
+@pytest.mark.parametrize(("steps", "updates"), [(32, 1), (32, 3), (1, 2), (4, 2)])
+@pytest.mark.parametrize("block", [torch.no_grad, nullcontext])
+def test_the_work_between_a_rollout_and_its_updates_is_in_no_step(block, steps, updates, time_every_step):
+    def training(agent):
+        env = Corridor()
+        env.reset()
+        for _ in range(1000 // (steps + updates)):
+            for _ in range(steps):
+                with block():
+                    agent(torch.zeros(4))
+                if env.step(0)[2]:
+                    env.reset()
+            agent.learn(updates)
+
+    report = run(training, time_every_step=time_every_step)
+    assert report.steps.samples_per_step == 32
+    assert report.steps.mean_s == pytest.approx(0.002, rel=0.1)
+
+
+def test_an_update_that_is_called_off_is_not_taken_for_the_policy():
+    def stopping_early(agent):
+        env = Corridor()
+        env.reset()
+        for _ in range(20):
+            take_steps(agent, env, 32)
+            spend(5)
+            for update in range(4):
+                loss = agent(torch.zeros(32, 4)).sum()
+                if update == 3:
+                    break
+                loss.backward()
+                agent.optimizer.step()
+
+    report = run(stopping_early, time_every_step=True)
+    assert (report.steps.samples_per_step, report.steps.mean_s) == (32, pytest.approx(0.002, rel=0.1))
 
 
 def test_few_of_the_updates_are_hooked(monkeypatch):

@@ -89,10 +89,8 @@ class GapWatch:
         self.policy.start()
 
     def _expect_other_phases(self) -> None:
-        recorder = self._recorder
-        recorder.quiet_gap = None
-        if recorder.has_skipped_a_block and torch.is_grad_enabled():  # the loop looks out for its update from there on
-            recorder.has_skipped_a_block = False
+        self._recorder.quiet_gap = None
+        if torch.is_grad_enabled():  # the loop looks out for its update from here on
             send("gradients_on")
 
     def _network_called(self, batch: int) -> None:

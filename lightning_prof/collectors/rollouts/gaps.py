@@ -10,7 +10,7 @@ _MEMORY = 31 / 32  # how much of its weight a watched gap keeps when the next on
 _LONGEST_IN_USUAL_GAPS = 4  # what a gap takes beyond this is a pause, and no work of the policy's
 # Below so many calls in a gap, too few would be drawn to say what they take. That ends only well above it, or the gaps
 # would be sampled just while the estimate is too high.
-_RARE_CALLS, _FREQUENT_CALLS = 0.4, 0.6
+_RARE_CALLS, _FREQUENT_CALLS = 0.4, 0.8
 _MOST_GAPS_AHEAD = 128
 _FREE_MISSES = 2
 _MOST_MISSED_UPDATES = 0.05  # of the rounds

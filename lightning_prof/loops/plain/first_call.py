@@ -25,6 +25,7 @@ from lightning_prof.recording.timeline import Timeline
 # What follows a rollout of a few calls in every step, as in SAC, is the update's own sampling and targets.
 _CALLS_OF_A_LONG_ROLLOUT = 16
 _MOST_MODULES = 64
+_MOST_CALLS = 256
 
 _Site = tuple[int, int, int]  # the ids of a module and of the code that calls it, and the offset there
 
@@ -44,13 +45,13 @@ class FirstCallWatch:
         self._is_recurrent = False  # then a batch's first dimension may be time, or one step of it
         self._calls = 0  # of the rollouts' phases, up to the latest call with gradients
         self._calls_before_update = 0  # the same, up to the latest backward pass
-        self._collected_at: int | None = None  # the step that the latest rollout came before
+        self._collected_at: int | None = None  # the latest step whose backward pass followed a rollout
         self._follows_a_rollout = False  # the open step, and so it begins anew with its update
-        self._kept_a_graph = False  # the latest rollout
+        self._kept_a_graph = False  # the rollout since the latest backward pass
+        self._is_the_policys: dict[tuple[_Site | None, int], bool] = {}  # by a call's site and batch
         self._site: _Site | None = None  # of the open step's first call
         self._usual_site: _Site | None = None  # that of the step before
         self._batch = 0  # of a call that no backward pass has followed yet
-        self._is_in_each_step = False  # the latest rollout, and so it had no step of its own
         self._watched: Span | None = None  # the latest step whose first call was seen
         self._samples: set[int] = set()  # of such steps, up to two different counts
         self._is_taken_as_usual = False  # the step of the latest backward pass
@@ -71,7 +72,13 @@ class FirstCallWatch:
         timeline = self._timeline
         if timeline.looks.is_close or timeline.span is self._watched or len(self._samples) != 1:
             return False
-        return calls == self._calls or (self._is_in_each_step and calls - self._calls < _CALLS_OF_A_LONG_ROLLOUT)
+        return calls == self._calls or self._is_part_of_the_step(calls)
+
+    def _is_part_of_the_step(self, calls: int) -> bool:
+        """Whether the rollout up to so many calls is a short one, and the step before had one too."""
+        is_in_each_step = self._collected_at is not None and self._timeline.steps_done - self._collected_at <= 1
+        is_short = calls - self._calls_before_update < _CALLS_OF_A_LONG_ROLLOUT
+        return is_in_each_step and is_short and GENERATE not in self._recorder.tree.by_path
 
     def passes_over(self, span: Span) -> bool:
         """In place of the three calls around a step's first backward pass. It returns False where they are needed."""
@@ -81,8 +88,6 @@ class FirstCallWatch:
         if self._hook.is_set or self._batch or not self._is_as_usual(calls):
             return False
         if calls != self._calls:
-            if self._collected_at != step - 1:
-                return False
             self._calls, self._calls_before_update, self._collected_at = calls, calls, step
         [span.samples] = self._samples
         return True
@@ -106,6 +111,10 @@ class FirstCallWatch:
         batch = batch_of(args, None)
         if not batch:  # it takes keywords, and a layer inside it will show the batch
             return
+        if self._is_the_policys.get((site, batch)):
+            self._kept_a_graph = True
+            self._hook.remove()
+            return
         if id(module) not in self._looked_into and len(self._looked_into) < _MOST_MODULES:
             self._looked_into.add(id(module))
             self._is_recurrent |= any(isinstance(layer, nn.RNNBase | nn.RNNCellBase) for layer in module.modules())
@@ -123,14 +132,20 @@ class FirstCallWatch:
             self._hook.remove()
 
     def _notice_a_rollout(self) -> None:
-        calls, step = self._recorder.tree.collection_calls(), self._timeline.steps_done
-        if calls > self._calls:
-            is_in_each_step = self._collected_at is not None and step - self._collected_at <= 1
-            is_long = calls - self._calls >= _CALLS_OF_A_LONG_ROLLOUT or GENERATE in self._recorder.tree.by_path
-            self._follows_a_rollout = is_long or not is_in_each_step
-            self._is_in_each_step = not self._follows_a_rollout
-            self._kept_a_graph = self._batch > 0  # that call was the policy's
-            self._calls, self._collected_at, self._batch = calls, step, 0
+        calls = self._recorder.tree.collection_calls()
+        if calls <= self._calls:
+            return
+        self._follows_a_rollout = not self._is_part_of_the_step(calls)
+        if self._batch:
+            self._kept_a_graph = True
+            self._note_what_followed(is_a_rollout=True)
+        self._calls, self._batch = calls, 0
+
+    def _note_what_followed(self, is_a_rollout: bool) -> None:
+        """A call is the policy's if no backward pass has ever followed it. PPO may call an update off."""
+        call = self._site, self._batch
+        if call in self._is_the_policys or len(self._is_the_policys) < _MOST_CALLS:
+            self._is_the_policys[call] = is_a_rollout and self._is_the_policys.get(call, True)
 
     def before_backward(self) -> None:
         """A policy that keeps its graph, as in REINFORCE, needs no call between its rollout and this."""
@@ -142,10 +157,13 @@ class FirstCallWatch:
         self._notice_a_rollout()
         calls, self._calls_before_update = self._calls - self._calls_before_update, self._calls
         is_unseen = self._kept_a_graph and not self._batch and not tracker.step.backwards
+        self._collected_at, self._kept_a_graph = self._timeline.steps_done, False
         if is_unseen and calls >= _CALLS_OF_A_LONG_ROLLOUT:
             tracker.next_step()
 
     def backward_begins(self) -> None:
+        if self._batch:
+            self._note_what_followed(is_a_rollout=False)
         batch, self._batch = self._batch, 0
         self._usual_site, self._follows_a_rollout = self._site, False
         self._hook.remove()
