@@ -154,10 +154,10 @@ class DeviceTimeline(Listener):
     def refiled(self, node: Node) -> None:
         self._boundary(node, self._recorder.frame.node)
 
-    def divided(self, first: Node, second: Node) -> None:
+    def divided(self, first: Node, second: Node, share: float) -> None:
         self._is_in_unwatched_rollout = True
-        for node in (first, second):
-            self._add_stretch((node.index, self._recorder.frame.index), None)
+        self._add_stretch((first.index, self._recorder.frame.index), None, 1 - share)
+        self._add_stretch((second.index, self._recorder.frame.index), None, share)
 
     def earlier_time(self, row: list[float]) -> None:
         """No event was recorded then, so the device is taken to have kept pace with the host."""
@@ -196,8 +196,9 @@ class DeviceTimeline(Listener):
         else:
             node.is_sampled = following.is_sampled = True
 
-    def _add_stretch(self, key: Key, then: Span | _Edit | None) -> _Stretch:
-        stretch = _Stretch(key, self._recorder.clock() - self._recorder.last, then, self._looks.rate)
+    def _add_stretch(self, key: Key, then: Span | _Edit | None, share: float = 1.0) -> _Stretch:
+        """It has that `share` of the host's time since the last boundary."""
+        stretch = _Stretch(key, share * (self._recorder.clock() - self._recorder.last), then, self._looks.rate)
         self._stretches.append(stretch)
         return stretch
 
@@ -247,8 +248,8 @@ class DeviceTimeline(Listener):
         if len(interval.stretches) == 1:
             self._timings.append(Timing(last.key, last.host_s, parts[0]))
         else:
-            keys = [stretch.key for stretch in interval.stretches]
-            parts = self._usual.divide(keys, device_s, not self._usual.is_usual(last.key, last.host_s))
+            on_host = [(stretch.key, stretch.host_s) for stretch in interval.stretches]
+            parts = self._usual.divide(on_host, device_s, not self._usual.is_usual(last.key, last.host_s))
         for stretch, times in zip(interval.stretches, parts, strict=True):
             self._file(stretch, times)
 

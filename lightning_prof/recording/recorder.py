@@ -37,8 +37,8 @@ class Listener:
     def refiled(self, node: Node) -> None:
         """The time since the last boundary belongs to `node`. The open phase goes on."""
 
-    def divided(self, first: Node, second: Node) -> None:
-        """The same for two phases, where it is not known when the second began."""
+    def divided(self, first: Node, second: Node, share: float) -> None:
+        """The same for two phases, where it is not known when the second began. On the host it has about that share."""
 
     def earlier_time(self, row: list[float]) -> None:
         """The open span gains these seconds, which passed before the run began."""
@@ -200,7 +200,7 @@ class Recorder:
         earlier = frame if first is None else frame.inner.get(first) or self._new_frame(first)
         later = frame.inner.get(second) or self._new_frame(second)
         if self.listeners:
-            self._notify("divided", earlier.node, later.node)
+            self._notify("divided", earlier.node, later.node, share)
         now = self.clock()
         seconds = now - self.last
         later_s = share * (seconds if seconds < most_s else most_s)

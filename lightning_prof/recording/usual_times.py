@@ -80,14 +80,26 @@ class UsualTimes:
             return
         total_s = sum(timing.times.device_s for timing in timings)
         misses = [0.0] * len(self._tree.nodes)
-        for timing, guess in zip(timings, self.divide([timing.key for timing in timings], total_s), strict=True):
+        guesses = self.divide([(timing.key, timing.host_s) for timing in timings], total_s)
+        for timing, guess in zip(timings, guesses, strict=True):
             misses[timing.key[0]] += timing.times.device_s - guess.device_s
         for path, miss_s in self._tree.with_children(misses).items():
             self._tree.by_path[path].variance += (1 - rate) * (miss_s / rate) ** 2
 
-    def divide(self, keys: Sequence[Key], device_s: float, ends_unusually: bool = False) -> list[Times]:
+    def _times_of(self, key: Key, host_s: float) -> Times:
+        usual = self._stretches.get(key)
+        if usual is None:  # as in a first rollout. The device is taken to keep pace with the host
+            return Times(host_s, host_s)
+        if self._tree.in_step[key[0]] or not usual.host_s:
+            return usual.times
+        # A rollout's stretches of one key are not alike: the first of a round is brief, and any may hold a pause.
+        return usual.times.scaled(host_s / usual.host_s)
+
+    def divide(
+        self, on_host: Sequence[tuple[Key, float]], device_s: float, ends_unusually: bool = False
+    ) -> list[Times]:
         """Divide the time of consecutive stretches as usual. An unusual last one gets all that is above the usual."""
-        usual = [self._stretches.get(key, _Usual()).times for key in keys]
+        usual = [self._times_of(key, host_s) for key, host_s in on_host]
         usual_s = sum(times.device_s for times in usual)
         if usual_s and (device_s <= usual_s or not ends_unusually):
             return [times.scaled(device_s / usual_s) for times in usual]

@@ -624,6 +624,31 @@ def test_on_a_device_interrupted_gaps_keep_their_shares(loop, cuda):
         assert share(sampled, path) == pytest.approx(share(exact, path), abs=0.03), path
 
 
+def test_on_a_device_a_first_long_rollout_is_divided_as_on_the_host(cuda):
+    def one_round(agent):
+        env = Corridor((10**6,))
+        env.reset()
+        take_steps(agent, env, 2000)
+        agent.learn()
+
+    report = run(one_round)
+    assert report.phases["rollout/policy"].device_s == pytest.approx(2000 * 0.0005, rel=0.1)
+    assert report.phases["rollout/env_step"].device_s == pytest.approx(2000 * 0.0002, rel=0.1)
+
+
+def test_on_a_device_a_pause_in_an_environment_is_its_own(cuda):
+    class Pausing(Corridor):
+        steps = 0
+
+        def step(self, action):
+            self.steps += 1
+            spend(2000 if self.steps == 1500 else 0)
+            return super().step(action)
+
+    paused, usual = run(partial(fixed_rollouts, kind=Pausing)).phases, run(fixed_rollouts).phases
+    assert paused["rollout/env_step"].device_s - usual["rollout/env_step"].device_s == pytest.approx(2, rel=0.05)
+
+
 def test_on_a_device_few_events_are_recorded_in_a_rollout(cuda, monkeypatch):
     records, launch = [], cuda.launch
     monkeypatch.setattr(cuda, "launch", lambda milliseconds: records.append(1) or launch(milliseconds))
