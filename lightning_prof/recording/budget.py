@@ -33,9 +33,11 @@ class Looks:
     def __init__(self, budget: Budget) -> None:
         self.rate = 1.0
         self.is_close = True  # the look at the open step
+        self.is_in_doubt = False  # while the other steps are not like those that were drawn, all get a close look
         self.steps_to_a_look = 0  # the one that gets it included; 0 while the next is still to be drawn
         self._budget = budget
-        self._draw = Random(0).random  # the global generator belongs to training
+        # The global generator belongs to training. With a seed such as 0, this one could draw the same numbers.
+        self._draw = Random("lightning_prof").random
         self._count = 0
         self._open: tuple[float, float] | None = None  # the time and the cost so far, as a close look began
         self._cost_shares: deque[float] = deque(maxlen=_LOOKS_REMEMBERED)
@@ -54,7 +56,7 @@ class Looks:
             while self._draw() >= self.rate:
                 self.steps_to_a_look += 1
         self.steps_to_a_look -= 1
-        self.is_close = not self.steps_to_a_look or budget.open_windows > 0
+        self.is_close = not self.steps_to_a_look or self.is_in_doubt or budget.open_windows > 0
         if self.is_close:
             self._open = now, budget.spent_s
 

@@ -11,7 +11,6 @@ import time
 from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Callable
-from itertools import compress
 from typing import Any, NamedTuple
 
 from lightning_prof._phases import GRAPH_REPLAY
@@ -198,7 +197,8 @@ class DeviceTimeline(Listener):
 
     def _add_stretch(self, key: Key, then: Span | _Edit | None, share: float = 1.0) -> _Stretch:
         """It has that `share` of the host's time since the last boundary."""
-        stretch = _Stretch(key, share * (self._recorder.clock() - self._recorder.last), then, self._looks.rate)
+        rate = 1.0 if self._looks.is_in_doubt else self._looks.rate
+        stretch = _Stretch(key, share * (self._recorder.clock() - self._recorder.last), then, rate)
         self._stretches.append(stretch)
         return stretch
 
@@ -248,8 +248,7 @@ class DeviceTimeline(Listener):
         if len(interval.stretches) == 1:
             self._timings.append(Timing(last.key, last.host_s, parts[0]))
         else:
-            on_host = [(stretch.key, stretch.host_s) for stretch in interval.stretches]
-            parts = self._usual.divide(on_host, device_s, not self._usual.is_usual(last.key, last.host_s))
+            parts = self._usual.divide([(stretch.key, stretch.host_s) for stretch in interval.stretches], device_s)
         for stretch, times in zip(interval.stretches, parts, strict=True):
             self._file(stretch, times)
 
@@ -271,7 +270,7 @@ class DeviceTimeline(Listener):
         if not (span.warmup or span.captured):
             self.exposure = Exposure(*map(plus, self.exposure, exposure))
             self._usual.learn(timings, rate)
-            if span.step is not None:
-                self._usual.note_step(sum(compress(row, self._recorder.tree.in_step)))
+            self._usual.note_span(row, span.step is not None)
+            self._looks.is_in_doubt = self._usual.doubt.is_too_much
         with self._recorder.lock:
             self._ledger.add(span, row)

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import compress, pairwise
+from statistics import fmean
 from typing import NamedTuple
 
 from lightning_prof.recording.tree import PhaseTree
@@ -13,6 +15,11 @@ Key = tuple[int, int | str]
 _LEAST_TIMINGS = 8
 _TIMINGS_REMEMBERED = 32
 _MOST_KEYS = 4096
+_DOUBTFUL_SHARE = 0.01  # of the run
+_STEPS_SUMMED = 64
+# Of the sum of so many steps' misses, this is two standard deviations, in mean changes from one step to the next. The
+# usual times have an error of their own, which is the larger part.
+_CHANCE_IN_CHANGES = 25
 
 
 class Times(NamedTuple):
@@ -45,12 +52,47 @@ class _Usual:
         self.times = Times(*(usual + weight * (now - usual) for usual, now in zip(self.times, times, strict=True)))
 
 
+class Doubt:
+    """The time of divided steps that was not as usual, and so may be in the wrong phase.
+
+    Rare work on the device, and a phase that grows, show only so. While there is too much, no step should be divided.
+    """
+
+    def __init__(self) -> None:
+        self._doubtful_s = self._run_s = 0.0
+        self._open_s: float | None = None  # the open step's miss, if it has been divided
+        self._misses_s: list[float] = []  # of the latest such steps
+
+    @property
+    def is_too_much(self) -> bool:
+        return self._doubtful_s > _DOUBTFUL_SHARE * self._run_s
+
+    def note_miss(self, miss_s: float, step_s: float, ends_unusually: bool) -> None:
+        """A stall of the host gets what is above the usual, but may be a wait for the work of an earlier phase."""
+        if ends_unusually and miss_s > step_s / 2:
+            self._doubtful_s += miss_s
+        else:
+            self._open_s = (self._open_s or 0.0) + miss_s
+
+    def span_ended(self, span_s: float, step_s: float) -> None:
+        self._run_s += span_s
+        if self._open_s is not None:
+            self._misses_s.append(self._open_s)
+            self._open_s = None
+        if len(self._misses_s) == _STEPS_SUMMED:
+            misses_s, self._misses_s = self._misses_s, []
+            # A trend hardly adds to these changes, and a step that stands out adds only so much.
+            changes_s = [min(abs(later - earlier), step_s) for earlier, later in pairwise(misses_s)]
+            self._doubtful_s += max(abs(sum(misses_s)) - _CHANCE_IN_CHANGES * fmean(changes_s), 0.0)
+
+
 class UsualTimes:
     def __init__(self, tree: PhaseTree) -> None:
         self._tree = tree
         self._stretches: dict[Key, _Usual] = {}
         self._steps = 0
         self._step_s = 0.0
+        self.doubt = Doubt()
 
     def is_usual(self, key: Key, host_s: float) -> bool:
         """Whether such a stretch has been timed often enough, and this one is no stall."""
@@ -61,9 +103,12 @@ class UsualTimes:
         usual = self._stretches.get(key)
         return usual is not None and usual.count >= _LEAST_TIMINGS and host_s > usual.host_s + self._step_s
 
-    def note_step(self, device_s: float) -> None:
-        self._steps += 1
-        self._step_s += (device_s - self._step_s) / min(self._steps, _TIMINGS_REMEMBERED)
+    def note_span(self, row: list[float], is_a_step: bool) -> None:
+        self.doubt.span_ended(sum(row), self._step_s)
+        if is_a_step:
+            self._steps += 1
+            step_s = sum(compress(row, self._tree.in_step))
+            self._step_s += (step_s - self._step_s) / min(self._steps, _TIMINGS_REMEMBERED)
 
     def learn(self, timings: Sequence[Timing], rate: float) -> None:
         """Take the stretches of one span that had an event at each end. Such spans are drawn at this `rate`."""
@@ -80,7 +125,8 @@ class UsualTimes:
             return
         total_s = sum(timing.times.device_s for timing in timings)
         misses = [0.0] * len(self._tree.nodes)
-        guesses = self.divide([(timing.key, timing.host_s) for timing in timings], total_s)
+        usual = [self._times_of(timing.key, timing.host_s) for timing in timings]
+        guesses = _scaled_to(usual, total_s, ends_unusually=False)
         for timing, guess in zip(timings, guesses, strict=True):
             misses[timing.key[0]] += timing.times.device_s - guess.device_s
         for path, miss_s in self._tree.with_children(misses).items():
@@ -95,13 +141,20 @@ class UsualTimes:
         # A rollout's stretches of one key are not alike: the first of a round is brief, and any may hold a pause.
         return usual.times.scaled(host_s / usual.host_s)
 
-    def divide(
-        self, on_host: Sequence[tuple[Key, float]], device_s: float, ends_unusually: bool = False
-    ) -> list[Times]:
-        """Divide the time of consecutive stretches as usual. An unusual last one gets all that is above the usual."""
+    def divide(self, on_host: Sequence[tuple[Key, float]], device_s: float) -> list[Times]:
+        """Divide the time of consecutive stretches as usual. Each is given as its key and its time on the host."""
         usual = [self._times_of(key, host_s) for key, host_s in on_host]
-        usual_s = sum(times.device_s for times in usual)
-        if usual_s and (device_s <= usual_s or not ends_unusually):
-            return [times.scaled(device_s / usual_s) for times in usual]
-        excess_s, last = device_s - usual_s, usual[-1]
-        return [*usual[:-1], Times(last.device_s + excess_s, last.exposed_s + excess_s, last.backlog_s)]
+        last_key, last_host_s = on_host[-1]
+        ends_unusually = not self.is_usual(last_key, last_host_s)
+        if self._tree.in_step[last_key[0]]:
+            self.doubt.note_miss(device_s - sum(times.device_s for times in usual), self._step_s, ends_unusually)
+        return _scaled_to(usual, device_s, ends_unusually)
+
+
+def _scaled_to(usual: Sequence[Times], device_s: float, ends_unusually: bool) -> list[Times]:
+    """An unusual last stretch gets all that is above the usual."""
+    usual_s = sum(times.device_s for times in usual)
+    if usual_s and (device_s <= usual_s or not ends_unusually):
+        return [times.scaled(device_s / usual_s) for times in usual]
+    excess_s, last = device_s - usual_s, usual[-1]
+    return [*usual[:-1], Times(last.device_s + excess_s, last.exposed_s + excess_s, last.backlog_s)]

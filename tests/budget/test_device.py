@@ -110,6 +110,39 @@ def test_the_parts_are_within_their_margins_and_the_steps_exact(cuda, accumulati
     assert sum(parts) == pytest.approx(sampled.phases["gradient"].device_s, rel=0.002)
 
 
+def a_plain_loop(cuda, forward_ms=lambda step: 3, update_ms=lambda step: 1, steps=STEPS):
+    """The host waits for the device after each update, as for a loss that is printed."""
+    layer = torch.nn.Linear(4, 1)
+    layer.weight.register_hook(lambda gradient: cuda.launch(6))
+    optimizer = torch.optim.SGD(layer.parameters(), lr=0.0)
+    with lightning_prof.profile(layer, optimizer, record_operators=False, sample_stacks=False) as profiled:
+        for step, batch in enumerate(loader(steps)):
+            cuda.launch(forward_ms(step))
+            layer(batch).sum().backward()
+            with optimizer.register_step_pre_hook(lambda *_, step=step: cuda.launch(update_ms(step))):
+                optimizer.step()
+            cuda.synchronize()
+    return profiled.report
+
+
+@pytest.mark.parametrize(
+    "update_ms",
+    [lambda step: 61 if step % 20 == 19 else 1, lambda step: 301 if step % 100 == 99 else 1, lambda step: step / 120],
+    ids=["every 20th is slow", "every 100th is slow", "each is slower"],
+)
+def test_updates_that_are_not_as_usual_keep_their_time(cuda, update_ms):
+    report = a_plain_loop(cuda, update_ms=update_ms)
+    truth_s = sum(map(update_ms, range(STEPS))) / 1000
+    assert report.phases["gradient/optimizer"].device_s == pytest.approx(truth_s, abs=0.03 * report.wall_s)
+    assert report.phases["other"].device_s < 0.03 * report.wall_s
+
+
+def test_steps_of_many_sizes_are_still_sampled(cuda, calls_by_step):
+    random = Random(0)
+    a_plain_loop(cuda, forward_ms=lambda step: random.uniform(1, 12), steps=2000)
+    assert calls_by_step.counts.total() / 2000 < 10
+
+
 def test_a_users_mark_is_exact(cuda):
     def marked(step):
         with phase("attention"):

@@ -3,6 +3,7 @@
 import random
 from collections import Counter
 from dataclasses import replace
+from statistics import fmean
 
 import pytest
 import torch
@@ -52,6 +53,13 @@ def test_the_choice_keeps_time_with_nothing(period):
     chosen = looked_at(1_000_000)
     counts = Counter(step % period for step in chosen)
     assert all(counts[place] == pytest.approx(len(chosen) / period, rel=0.3) for place in range(period))
+
+
+@pytest.mark.parametrize("seed", [0, 1, 42])
+def test_the_choice_does_not_follow_a_program_that_draws_once_a_step(seed):
+    generator = random.Random(seed)
+    drawn = [generator.random() for _ in range(20_000)]
+    assert fmean(drawn[step] for step in looked_at(20_000)) == pytest.approx(0.5, abs=0.06)
 
 
 def test_ranks_look_at_the_same_steps():
