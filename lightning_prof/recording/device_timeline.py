@@ -139,7 +139,9 @@ class DeviceTimeline(Listener):
         following = self._recorder.frame.outer.node
         if self._is_in_unwatched_rollout and node.path.endswith("/env_step"):
             node.is_sampled = True
-            self._add_stretch((node.index, following.index), None)
+            stretch = self._add_stretch((node.index, following.index), None)
+            if self._usual.is_stall(stretch.key, stretch.host_s):
+                self._record_event(must_read=False)
         else:
             self._boundary(self._recorder.frame.node, following, is_exact=node.is_marked)
 
@@ -248,9 +250,18 @@ class DeviceTimeline(Listener):
         if len(interval.stretches) == 1:
             self._timings.append(Timing(last.key, last.host_s, parts[0]))
         else:
+            self._learn_from_the_open_rollout(last.rate)
             parts = self._usual.divide([(stretch.key, stretch.host_s) for stretch in interval.stretches], device_s)
         for stretch, times in zip(interval.stretches, parts, strict=True):
             self._file(stretch, times)
+
+    def _learn_from_the_open_rollout(self, rate: float) -> None:
+        """A rollout may be too long to wait for the end of its span, and the first lies in a step of the warm-up."""
+        in_step = self._recorder.tree.in_step
+        of_rollouts = [timing for timing in self._timings if not in_step[timing.key[0]]]
+        if of_rollouts:
+            self._timings = [timing for timing in self._timings if in_step[timing.key[0]]]
+            self._usual.learn(of_rollouts, rate)
 
     def _file(self, stretch: _Stretch, times: Times) -> None:
         missing = len(self._recorder.tree.nodes) - len(self._rows[0])

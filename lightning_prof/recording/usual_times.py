@@ -15,6 +15,7 @@ Key = tuple[int, int | str]
 _LEAST_TIMINGS = 8
 _TIMINGS_REMEMBERED = 32
 _MOST_KEYS = 4096
+_STALL_IN_A_ROLLOUT = 10  # times the usual. A step is no measure there, and the first rollout has had none
 _DOUBTFUL_SHARE = 0.01  # of the run
 _STEPS_SUMMED = 64
 # Of the sum of so many steps' misses, this is two standard deviations, in mean changes from one step to the next. The
@@ -97,11 +98,14 @@ class UsualTimes:
     def is_usual(self, key: Key, host_s: float) -> bool:
         """Whether such a stretch has been timed often enough, and this one is no stall."""
         usual = self._stretches.get(key)
-        return usual is not None and usual.count >= _LEAST_TIMINGS and not self._is_stall(key, host_s)
+        return usual is not None and usual.count >= _LEAST_TIMINGS and not self.is_stall(key, host_s)
 
-    def _is_stall(self, key: Key, host_s: float) -> bool:
+    def is_stall(self, key: Key, host_s: float) -> bool:
         usual = self._stretches.get(key)
-        return usual is not None and usual.count >= _LEAST_TIMINGS and host_s > usual.host_s + self._step_s
+        if usual is None or usual.count < _LEAST_TIMINGS:
+            return False
+        longest_s = usual.host_s if self._tree.in_step[key[0]] else _STALL_IN_A_ROLLOUT * usual.host_s
+        return host_s > longest_s + self._step_s
 
     def note_span(self, row: list[float], is_a_step: bool) -> None:
         self.doubt.span_ended(sum(row), self._step_s)
@@ -112,7 +116,7 @@ class UsualTimes:
 
     def learn(self, timings: Sequence[Timing], rate: float) -> None:
         """Take the stretches of one span that had an event at each end. Such spans are drawn at this `rate`."""
-        timings = [timing for timing in timings if not self._is_stall(timing.key, timing.host_s)]
+        timings = [timing for timing in timings if not self.is_stall(timing.key, timing.host_s)]
         if rate < 1:
             self._add_variance([timing for timing in timings if self._tree.nodes[timing.key[0]].is_sampled], rate)
         for key, host_s, times in timings:
@@ -136,10 +140,13 @@ class UsualTimes:
         usual = self._stretches.get(key)
         if usual is None:  # as in a first rollout. The device is taken to keep pace with the host
             return Times(host_s, host_s)
-        if self._tree.in_step[key[0]] or not usual.host_s:
-            return usual.times
-        # A rollout's stretches of one key are not alike: the first of a round is brief, and any may hold a pause.
-        return usual.times.scaled(host_s / usual.host_s)
+        times = usual.times
+        if self._tree.in_step[key[0]] or not usual.host_s or not times.device_s:
+            return times
+        # A rollout's stretches of one key are not alike: the first of a round is brief. Where the device waits for the
+        # host, it follows that.
+        waiting_share = times.exposed_s / times.device_s
+        return times.scaled(1 + waiting_share * (host_s / usual.host_s - 1))
 
     def divide(self, on_host: Sequence[tuple[Key, float]], device_s: float) -> list[Times]:
         """Divide the time of consecutive stretches as usual. Each is given as its key and its time on the host."""

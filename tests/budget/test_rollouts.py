@@ -624,16 +624,35 @@ def test_on_a_device_interrupted_gaps_keep_their_shares(loop, cuda):
         assert share(sampled, path) == pytest.approx(share(exact, path), abs=0.03), path
 
 
-def test_on_a_device_a_first_long_rollout_is_divided_as_on_the_host(cuda):
-    def one_round(agent):
-        env = Corridor((10**6,))
-        env.reset()
-        take_steps(agent, env, 2000)
-        agent.learn()
+@pytest.mark.parametrize(("rounds", "steps"), [(1, 2000), (80, 24)])
+@pytest.mark.parametrize("waits_in", ["policy", "env_step", None])
+def test_on_a_device_a_rollouts_parts_have_their_own_kernels(cuda, waits_in, rounds, steps):
+    def launch(part, milliseconds):
+        cuda.launch(milliseconds)
+        if part == waits_in:
+            cuda.synchronize()
 
-    report = run(one_round)
-    assert report.phases["rollout/policy"].device_s == pytest.approx(2000 * 0.0005, rel=0.1)
-    assert report.phases["rollout/env_step"].device_s == pytest.approx(2000 * 0.0002, rel=0.1)
+    class OnTheDevice(Corridor):
+        def step(self, action):
+            launch("env_step", 1)
+            return super().step(action)
+
+    def training(agent):
+        env = OnTheDevice((10**6,))
+        env.reset()
+        for _ in range(rounds):
+            for _ in range(steps):
+                with torch.no_grad():
+                    agent(torch.zeros(4))
+                    launch("policy", 3)
+                env.step(0)
+                launch("store", 0.5)
+            agent.learn()
+        cuda.synchronize()
+
+    sampled, exact = run(training), run(training, time_every_step=True)
+    for path in ("rollout/policy", "rollout/env_step"):
+        assert share(sampled, path) == pytest.approx(share(exact, path), abs=0.03), path
 
 
 def test_on_a_device_a_pause_in_an_environment_is_its_own(cuda):
