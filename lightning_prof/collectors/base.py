@@ -52,7 +52,7 @@ class Collector:
         self._wake_at = step
         dispatcher = None if self.dispatcher is None else self.dispatcher()
         if dispatcher is not None:
-            dispatcher.forget_who_is_awake(self)
+            dispatcher.forget_who_is_awake()
 
     def set_up(self) -> None:
         """Before recording starts. In a Trainer, before the module's `setup`."""
@@ -135,7 +135,6 @@ class Dispatcher:
     def __init__(self, guard: Guard) -> None:
         self._guard = guard
         self._followers: dict[str, list[_Follower]] = {}
-        self._followed: dict[int, set[str]] = {}  # by the id of the collector
         # By a step's event: those who are awake, and the step at which the next one wakes. Most sleep through most
         # steps, and to ask each of them would cost more than all that the others do.
         self._awake: dict[str, tuple[list[_Follower], float]] = {}
@@ -143,7 +142,7 @@ class Dispatcher:
     def connect(self, collectors: Sequence[Collector]) -> None:
         """They are notified in this order, and stopped in the reverse."""
         for collector in collectors:
-            collector.dispatcher, self._followed[id(collector)] = weakref.ref(self), set()
+            collector.dispatcher = weakref.ref(self)
         for event, default in vars(Collector).items():
             if event.startswith("_") or not callable(default):
                 continue
@@ -151,7 +150,6 @@ class Dispatcher:
             for collector in collectors:
                 if getattr(type(collector), event) is not default:
                     self._followers[event].append((collector, getattr(collector, event)))
-                    self._followed[id(collector)].add(event)
         self._followers["stop"].reverse()
 
     def notify(self, event: str, *args: object, step: int | None = None) -> None:
@@ -171,10 +169,9 @@ class Dispatcher:
                 self._guard.note_fault(collector.job, error)
                 self._give_up(collector)
 
-    def forget_who_is_awake(self, collector: Collector) -> None:
-        """For the events that it follows. Any thread may call this."""
-        followed = self._followed[id(collector)]
-        self._awake = {event: known for event, known in self._awake.copy().items() if event not in followed}
+    def forget_who_is_awake(self) -> None:
+        """Any thread may call this."""
+        self._awake = {}
 
     def _find_who_is_awake(self, event: str, step: int) -> list[_Follower]:
         known = self._awake  # if another thread replaces it meanwhile, the answer is not kept
