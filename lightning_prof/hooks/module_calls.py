@@ -1,11 +1,19 @@
 """A hook on the calls of all modules, for a watch that needs only the next few of them."""
 
+import sys
 from collections.abc import Callable
+from traceback import walk_stack
 from typing import Any
 
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 _Callback = Callable[[Any, tuple[Any, ...]], None]
+
+
+def is_inside_a_forward_pass() -> bool:
+    """Whether the module that is now being called was called by another."""
+    names = [frame.f_code.co_name for frame, _ in walk_stack(sys._getframe())]
+    return names.count("_call_impl") > 1 or "forward" in names
 
 
 class ModuleCallHook:

@@ -71,18 +71,20 @@ def sending_updates(position: int, step: _Function) -> _Function:
 
 def _before_update(optimizer: Any, args: _Arguments, kwargs: dict[str, Any]) -> Any:
     recorder = None if is_dynamo_compiling() else this_thread.recorder
-    if recorder is None or recorder.send_directly is None or len(args) > 1 or kwargs:
+    send_directly = None if recorder is None else recorder.send_directly
+    if send_directly is None or len(args) > 1 or kwargs:
         return _send_update_begins(optimizer, args, kwargs)
-    recorder.send_directly("update_begins", optimizer, False)
+    send_directly("update_begins", optimizer, False)
     return None
 
 
 def _after_update(optimizer: Any, args: _Arguments, kwargs: dict[str, Any]) -> None:
     recorder = None if is_dynamo_compiling() else this_thread.recorder
-    if recorder is None or recorder.send_directly is None:
+    send_directly = None if recorder is None else recorder.send_directly
+    if send_directly is None:
         _send_update_ended()
     else:
-        recorder.send_directly("update_ended", None, None)
+        send_directly("update_ended", None, None)
 
 
 @outside_dynamo

@@ -4,12 +4,10 @@ They belong to no update, and so are a rollout, an evaluation or, where nothing 
 target network is called a few times in a step, and stays in it.
 """
 
-import sys
 from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cache
-from traceback import walk_stack
 from types import FrameType
 from typing import Any
 
@@ -21,7 +19,7 @@ from lightning_prof._phases import top_of
 from lightning_prof.collectors.purposes import Purposes, phase_by_name
 from lightning_prof.hooks.events import uses_compile
 from lightning_prof.hooks.gradient_mode import entered_block
-from lightning_prof.hooks.module_calls import ModuleCallHook
+from lightning_prof.hooks.module_calls import ModuleCallHook, is_inside_a_forward_pass
 from lightning_prof.recording.marks import Mark, this_thread
 from lightning_prof.recording.timeline import Timeline
 
@@ -37,12 +35,6 @@ _UNCLAIMED = ("gradient/forward", "other")
 @cache
 def _mark(path: str) -> Mark:
     return Mark(path, automatic=True, floating=True)
-
-
-def _is_inside_a_forward_pass() -> bool:
-    """Whether the module that is now being called was called by another, as in the search for a fixed point."""
-    names = [frame.f_code.co_name for frame, _ in walk_stack(sys._getframe())]
-    return names.count("_call_impl") > 1 or "forward" in names
 
 
 @dataclass
@@ -179,7 +171,7 @@ class InferenceWatch:
 
     def repeated_call(self, module: Any) -> None:
         # An activation has no weights, and may be shared by all layers.
-        if self._block is not None and weights_of(module) and not _is_inside_a_forward_pass():
+        if self._block is not None and weights_of(module) and not is_inside_a_forward_pass():
             self.stop_counting()
             path = self._purposes.phase_of_model_calls()
             if path == "rollout" or not self._is_in_a_hook():  # a hook's own name says as much as `inference`

@@ -27,7 +27,7 @@ class Looks:
     """Chooses which of a loop's steps, or of an environment's, get a close look.
 
     The choice is random, so that it keeps time with nothing that the loop does. Each rank draws the same numbers and
-    the rate is a power of two, so a rank that looks less often looks only at steps that the others look at.
+    the rate is a power of two, so a rank that draws less often draws only steps that the others draw.
     """
 
     def __init__(self, budget: Budget) -> None:

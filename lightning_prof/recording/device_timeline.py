@@ -4,7 +4,7 @@ The events also show how far the device is behind the host, and so which of the 
 behind.
 
 A step that gets no close look has events only at its ends, at the user's marks and after a stall. The time between two
-of those is divided as it usually is.
+of those is divided as it usually is. So is a rollout's, which also follows the host's times where the device waits.
 """
 
 import time
@@ -110,7 +110,8 @@ class DeviceTimeline(Listener):
         self._device, self._recorder, self._looks = device, recorder, looks
         self.exposure = Exposure([], [])  # outside warm-up and captures
         self._rows: tuple[list[float], ...] = ([], [], [])  # the open span's: device time, and its two of `Exposure`
-        self._timings: list[Timing] = []  # the open span's
+        self._step_timings: list[Timing] = []  # the open span's
+        self._other_timings: list[Timing] = []  # the same, outside its step
         self._usual = UsualTimes(recorder.tree)
         self._spans = self._unread_spans = self._stream = 0
         self._spares: list[Any] = []
@@ -248,20 +249,16 @@ class DeviceTimeline(Listener):
         parts = [Times(device_s, *self._lag.advance(interval.recorded_at, device_s, reached_by))]
         last = interval.stretches[-1]
         if len(interval.stretches) == 1:
-            self._timings.append(Timing(last.key, last.host_s, parts[0]))
+            timings = self._step_timings if self._recorder.tree.in_step[last.key[0]] else self._other_timings
+            timings.append(Timing(last.key, last.host_s, parts[0]))
         else:
-            self._learn_from_the_open_rollout(last.rate)
+            # A rollout may be too long to wait for the end of its span, and the first lies in a step of the warm-up.
+            if self._other_timings:
+                self._usual.learn(self._other_timings, last.rate)
+                self._other_timings = []
             parts = self._usual.divide([(stretch.key, stretch.host_s) for stretch in interval.stretches], device_s)
         for stretch, times in zip(interval.stretches, parts, strict=True):
             self._file(stretch, times)
-
-    def _learn_from_the_open_rollout(self, rate: float) -> None:
-        """A rollout may be too long to wait for the end of its span, and the first lies in a step of the warm-up."""
-        in_step = self._recorder.tree.in_step
-        of_rollouts = [timing for timing in self._timings if not in_step[timing.key[0]]]
-        if of_rollouts:
-            self._timings = [timing for timing in self._timings if in_step[timing.key[0]]]
-            self._usual.learn(of_rollouts, rate)
 
     def _file(self, stretch: _Stretch, times: Times) -> None:
         missing = len(self._recorder.tree.nodes) - len(self._rows[0])
@@ -277,7 +274,8 @@ class DeviceTimeline(Listener):
 
     def _end_span(self, span: Span, rate: float) -> None:
         (row, *exposure), self._rows = self._rows, ([], [], [])
-        timings, self._timings = self._timings, []
+        timings = self._step_timings + self._other_timings
+        self._step_timings, self._other_timings = [], []
         if not (span.warmup or span.captured):
             self.exposure = Exposure(*map(plus, self.exposure, exposure))
             self._usual.learn(timings, rate)

@@ -88,7 +88,8 @@ class Recorder:
         self.started = self.last = clock()
         self.listeners: tuple[Listener, ...] = ()
         self.shortcuts: dict[str, Shortcut] = {}  # by the name of the hook
-        self.send_directly: Callable[..., None] | None = None  # the shortcut of any other hook's events
+        # The shortcut for the events of blocks and updates. Read it only once, as another thread may take it away.
+        self.send_directly: Callable[..., None] | None = None
         self.budget = Budget(clock)
         self.phase_samples: deque[PhaseSample] = deque(maxlen=MAX_PHASE_SAMPLES)
         self.counters: Counters | None = None  # these two are set while a run records
@@ -200,7 +201,8 @@ class Recorder:
         earlier = frame if first is None else frame.inner.get(first) or self._new_frame(first)
         later = frame.inner.get(second) or self._new_frame(second)
         if self.listeners:
-            self._notify("divided", earlier.node, later.node, share)
+            so_far_s = self.clock() - self.last
+            self._notify("divided", earlier.node, later.node, share * most_s / so_far_s if so_far_s > most_s else share)
         now = self.clock()
         seconds = now - self.last
         later_s = share * (seconds if seconds < most_s else most_s)

@@ -6,6 +6,7 @@ from itertools import compress, pairwise
 from statistics import fmean
 from typing import NamedTuple
 
+from lightning_prof._phases import leaf_of
 from lightning_prof.recording.tree import PhaseTree
 
 # The index of a stretch's phase, and what ends the stretch: the next phase's index, or the name of something else. A
@@ -17,9 +18,10 @@ _TIMINGS_REMEMBERED = 32
 _MOST_KEYS = 4096
 _STALL_IN_A_ROLLOUT = 10  # times the usual. A step is no measure there, and the first rollout has had none
 _DOUBTFUL_SHARE = 0.01  # of the run
+_MOST_STEPS_IN_A_STALL = 100  # a longer one counts as that long, or it would end sampling for hours
 _STEPS_SUMMED = 64
-# Of the sum of so many steps' misses, this is two standard deviations, in mean changes from one step to the next. The
-# usual times have an error of their own, which is the larger part.
+# The sum of their misses may be chance, up to two standard deviations. That is about so many times the mean change of
+# the miss from one step to the next, if the usual times' own error is counted in.
 _CHANCE_IN_CHANGES = 25
 
 
@@ -68,12 +70,12 @@ class Doubt:
     def is_too_much(self) -> bool:
         return self._doubtful_s > _DOUBTFUL_SHARE * self._run_s
 
-    def note_miss(self, miss_s: float, step_s: float, ends_unusually: bool) -> None:
-        """A stall of the host gets what is above the usual, but may be a wait for the work of an earlier phase."""
-        if ends_unusually and miss_s > step_s / 2:
-            self._doubtful_s += miss_s
-        else:
-            self._open_s = (self._open_s or 0.0) + miss_s
+    def note_miss(self, miss_s: float) -> None:
+        self._open_s = (self._open_s or 0.0) + miss_s
+
+    def note_stall(self, excess_s: float, step_s: float) -> None:
+        """The phase in which the host stalled has got this time, but may only have waited for an earlier one's work."""
+        self._doubtful_s += min(excess_s, _MOST_STEPS_IN_A_STALL * step_s)
 
     def span_ended(self, span_s: float, step_s: float) -> None:
         self._run_s += span_s
@@ -154,7 +156,11 @@ class UsualTimes:
         last_key, last_host_s = on_host[-1]
         ends_unusually = not self.is_usual(last_key, last_host_s)
         if self._tree.in_step[last_key[0]]:
-            self.doubt.note_miss(device_s - sum(times.device_s for times in usual), self._step_s, ends_unusually)
+            miss_s = device_s - sum(times.device_s for times in usual)
+            if not ends_unusually or miss_s < self._step_s / 2:
+                self.doubt.note_miss(miss_s)
+            elif leaf_of(self._tree.nodes[last_key[0]].path) != "data":  # a loader does not wait for the device
+                self.doubt.note_stall(miss_s, self._step_s)
         return _scaled_to(usual, device_s, ends_unusually)
 
 

@@ -167,6 +167,11 @@ def test_a_stall_keeps_its_phase(cuda):
     assert report.phases["gradient/data"].device_s == pytest.approx(report.stalls.seconds_lost, rel=0.02)
 
 
+def test_a_loaders_stalls_do_not_end_the_sampling(cuda, calls_by_step):
+    run(Quick(cuda), calls_by_step, train=torch.utils.data.DataLoader(Stalling()))
+    assert sum(calls_by_step.counts[step] for step in range(800, STEPS)) / (STEPS - 800) < 10
+
+
 def test_a_starved_device_has_its_idle_time(cuda):
     def starving(step):
         spend(20)

@@ -456,22 +456,50 @@ def test_the_work_between_a_rollout_and_its_updates_is_in_no_step(block, steps, 
     assert report.steps.mean_s == pytest.approx(0.002, rel=0.1)
 
 
-def test_an_update_that_is_called_off_is_not_taken_for_the_policy():
-    def stopping_early(agent):
-        env = Corridor()
+def an_update_that_is_called_off(agent, env, round_number):
+    take_steps(agent, env, 32)
+    for update in range(4):
+        loss = agent(torch.zeros(32, 4)).sum()
+        if update == 3 or round_number == 0:
+            break
+        loss.backward()
+        agent.optimizer.step()
+
+
+def a_last_value_from_the_policys_own_line(agent, env, round_number):
+    for step in range(33):
+        agent(torch.zeros(4))
+        if step < 32:
+            env.step(0)
+    agent.learn()
+
+
+@pytest.mark.parametrize("time_every_step", [False, True])
+@pytest.mark.parametrize("one_round", [an_update_that_is_called_off, a_last_value_from_the_policys_own_line])
+def test_the_policys_calls_with_gradients_are_told_from_the_updates(one_round, time_every_step):
+    def training(agent):
+        env = Corridor((10**6,))
         env.reset()
-        for _ in range(20):
-            take_steps(agent, env, 32)
-            spend(5)
-            for update in range(4):
-                loss = agent(torch.zeros(32, 4)).sum()
-                if update == 3:
-                    break
-                loss.backward()
+        for round_number in range(30):
+            one_round(agent, env, round_number)
+
+    report = run(training, time_every_step=time_every_step)
+    assert (report.steps.samples_per_step, report.steps.mean_s) == (32, pytest.approx(0.002, rel=0.1))
+
+
+def test_updates_that_call_the_network_just_as_the_policy_does_have_their_samples():
+    def training(agent):
+        env = gymnasium.vector.SyncVectorEnv([Corridor] * 8)
+        env.reset()
+        for step in range(20 * 24):
+            output = agent(torch.zeros(8, 4))
+            if step % 24 < 20:
+                env.step([0] * 8)
+            else:
+                output.sum().backward()
                 agent.optimizer.step()
 
-    report = run(stopping_early, time_every_step=True)
-    assert (report.steps.samples_per_step, report.steps.mean_s) == (32, pytest.approx(0.002, rel=0.1))
+    assert run(training).steps.samples_per_step == 8
 
 
 def test_few_of_the_updates_are_hooked(monkeypatch):
@@ -583,7 +611,11 @@ def test_the_policys_line_is_not_read_at_each_step_of_an_evaluation(monkeypatch)
     assert policy.calling_place.call_count < 16
 
 
-def test_a_pause_between_two_steps_is_the_rollouts_and_not_the_policys():
+@pytest.mark.parametrize("on_a_device", [False, True])
+def test_a_pause_between_two_steps_is_the_rollouts_and_not_the_policys(on_a_device, request):
+    if on_a_device:
+        request.getfixturevalue("cuda")
+
     def pausing(agent):
         env = Corridor()
         env.reset()

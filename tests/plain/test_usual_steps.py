@@ -120,6 +120,10 @@ def an_update_with_a_closure(program):
     program.optimizer.step(lambda: another_backward(program))
 
 
+def a_short_rollout(program):
+    program.collect(1)
+
+
 def a_long_rollout(program):
     program.collect(20)
 
@@ -136,6 +140,7 @@ INTERRUPTIONS = (
     a_backward_that_fails,
     another_optimizer,
     an_update_with_a_closure,
+    a_short_rollout,
     a_long_rollout,
 )
 

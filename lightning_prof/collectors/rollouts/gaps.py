@@ -57,7 +57,7 @@ class UsualGap:
         return (1 - rate) * (miss_s / rate) ** 2
 
     def note_empty(self, gaps: int) -> None:
-        """So many were watched, and had no call. Their seconds are not known, and are few."""
+        """So many were watched, and had no call. Their seconds are left out, until calls are frequent again."""
         fading = _MEMORY**gaps
         self._policy_s, self._gap_s = fading * self._policy_s, fading * self._gap_s
         self._calls, self._samples = fading * self._calls, fading * self._samples

@@ -16,7 +16,7 @@ from lightning_prof._origins import PROFILER, library_of
 from lightning_prof._phases import GENERATE
 from lightning_prof.collectors.rollouts.policy import batch_of
 from lightning_prof.hooks.events import uses_compile
-from lightning_prof.hooks.module_calls import ModuleCallHook
+from lightning_prof.hooks.module_calls import ModuleCallHook, is_inside_a_forward_pass
 from lightning_prof.loops.plain.steps import StepTracker
 from lightning_prof.recording.ledger import Span
 from lightning_prof.recording.marks import this_thread
@@ -28,6 +28,7 @@ _MOST_MODULES = 64
 _MOST_CALLS = 256
 
 _Site = tuple[int, int, int]  # the ids of a module and of the code that calls it, and the offset there
+_Call = tuple[_Site | None, int]  # with its batch
 
 
 class FirstCallWatch:
@@ -48,7 +49,9 @@ class FirstCallWatch:
         self._collected_at: int | None = None  # the latest step whose backward pass followed a rollout
         self._follows_a_rollout = False  # the open step, and so it begins anew with its update
         self._kept_a_graph = False  # the rollout since the latest backward pass
-        self._is_the_policys: dict[tuple[_Site | None, int], bool] = {}  # by a call's site and batch
+        self._acting: _Call | None = None  # a call of that policy, if the rollout has not gone on since
+        self._calls_at_look_out = 0
+        self._is_the_policys: dict[_Call, bool] = {}
         self._site: _Site | None = None  # of the open step's first call
         self._usual_site: _Site | None = None  # that of the step before
         self._batch = 0  # of a call that no backward pass has followed yet
@@ -61,7 +64,7 @@ class FirstCallWatch:
         if self._tracker.step.sources:
             return
         calls = self._recorder.tree.collection_calls()
-        self._has_collected = self._has_collected or calls > 0
+        self._has_collected, self._calls_at_look_out = self._has_collected or calls > 0, calls
         is_needed = self._has_collected and not self._is_as_usual(calls)
         if not is_needed:
             self._hook.remove()
@@ -111,9 +114,7 @@ class FirstCallWatch:
         batch = batch_of(args, None)
         if not batch:  # it takes keywords, and a layer inside it will show the batch
             return
-        if self._is_the_policys.get((site, batch)):
-            self._kept_a_graph = True
-            self._hook.remove()
+        if self._is_acting(site, batch):
             return
         if id(module) not in self._looked_into and len(self._looked_into) < _MOST_MODULES:
             self._looked_into.add(id(module))
@@ -131,6 +132,18 @@ class FirstCallWatch:
         if self._usual_site in (None, self._site):
             self._hook.remove()
 
+    def _is_acting(self, site: _Site, batch: int) -> bool:
+        """Whether this is a policy that is called with gradients, or a part of it.
+
+        The hook stays for the rest of the gap in which it was set, as a last value may be followed by the update.
+        """
+        if self._is_the_policys.get((site, batch)):
+            self._kept_a_graph, self._acting = True, (site, batch)
+            if self._calls != self._calls_at_look_out:
+                self._hook.remove()
+            return True
+        return self._acting is not None and (batch == self._acting[1] or is_inside_a_forward_pass())
+
     def _notice_a_rollout(self) -> None:
         calls = self._recorder.tree.collection_calls()
         if calls <= self._calls:
@@ -138,11 +151,13 @@ class FirstCallWatch:
         self._follows_a_rollout = not self._is_part_of_the_step(calls)
         if self._batch:
             self._kept_a_graph = True
-            self._note_what_followed(is_a_rollout=True)
-        self._calls, self._batch = calls, 0
+            counters = self._recorder.counters
+            if counters is not None and self._batch <= counters.environment.envs:
+                self._note_what_followed(is_a_rollout=True)
+        self._calls, self._batch, self._acting = calls, 0, None
 
     def _note_what_followed(self, is_a_rollout: bool) -> None:
-        """A call is the policy's if no backward pass has ever followed it. PPO may call an update off."""
+        """A call that a backward pass has followed is not the policy's, even where PPO later calls an update off."""
         call = self._site, self._batch
         if call in self._is_the_policys or len(self._is_the_policys) < _MOST_CALLS:
             self._is_the_policys[call] = is_a_rollout and self._is_the_policys.get(call, True)
@@ -156,7 +171,7 @@ class FirstCallWatch:
             return
         self._notice_a_rollout()
         calls, self._calls_before_update = self._calls - self._calls_before_update, self._calls
-        is_unseen = self._kept_a_graph and not self._batch and not tracker.step.backwards
+        is_unseen = self._kept_a_graph and not (self._batch or self._acting or tracker.step.backwards)
         self._collected_at, self._kept_a_graph = self._timeline.steps_done, False
         if is_unseen and calls >= _CALLS_OF_A_LONG_ROLLOUT:
             tracker.next_step()
@@ -164,7 +179,9 @@ class FirstCallWatch:
     def backward_begins(self) -> None:
         if self._batch:
             self._note_what_followed(is_a_rollout=False)
-        batch, self._batch = self._batch, 0
+        elif self._acting and self._collected_at != self._timeline.steps_done:  # updates make the very same call
+            self._is_the_policys[self._acting] = False
+        batch, self._batch, self._acting = self._batch, 0, None
         self._usual_site, self._follows_a_rollout = self._site, False
         self._hook.remove()
         span = self._timeline.span

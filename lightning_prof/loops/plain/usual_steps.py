@@ -24,10 +24,11 @@ class OpenCalls:
 
 
 class UsualSteps:
-    """Takes the events of steps that have one backward pass and at most one fetch, and rules out nothing else.
+    """Takes the events of steps that have one backward pass, and one fetch from the training loader or none.
 
-    Its handlers leave all as the driver's own would, with none of their search for validation, epochs or a batch. One
-    that returns False has changed nothing. The driver then takes that event, and all others up to the next `open`.
+    Its handlers leave out what the driver's do to find validation, inference and epochs: each of those begins with an
+    event that is not taken here. A handler that returns False has changed nothing. The driver then takes that event,
+    and all others up to the next `open`.
     """
 
     def __init__(
@@ -133,8 +134,8 @@ class UsualSteps:
             return False
         self._recorder.leave(OPTIMIZER)
         self._tracker.count_update(self._calls.updates.pop(), None)
-        if self._timeline.looks.is_close:
-            self.is_open = False
+        if self._tracker.step.lead is None:
+            self.is_open = not self._timeline.looks.is_close
             self._first_call.look_out()
         return True
 
