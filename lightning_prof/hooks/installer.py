@@ -257,6 +257,15 @@ def _release(hooks: Sequence[Hook], guard: Guard) -> None:
             _users[hook].remove(guard)
             if not _users[hook]:
                 del _users[hook]
-        for hook in reversed(list(_attachments)):  # a later hook may have wrapped an earlier one's wrapper
-            if hook not in _users:
-                _attachments.pop(hook).patches.undo()
+        # A later hook may have wrapped an earlier one's wrapper. It comes off first and, if in use, goes on anew.
+        leaving, freed_targets = [], set()
+        for hook in _attachments:
+            if hook not in _users or hook.target in freed_targets:
+                leaving.append(hook)
+                freed_targets.add(hook.target)
+        for hook in reversed(leaving):
+            _attachments.pop(hook).patches.undo()
+        for hook in leaving:
+            if hook in _users:
+                _attachments[hook] = _Attachment()
+                _attach(hook, sys.modules.get(hook.module), _attachments[hook])

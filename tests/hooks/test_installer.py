@@ -1,6 +1,7 @@
 """The installer, on a made-up library; and every real hook, found and made to fail."""
 
 import sys
+from contextlib import ExitStack
 from importlib import import_module
 from pathlib import Path
 
@@ -58,6 +59,19 @@ def test_a_hook_waits_for_the_import_and_lasts_until_its_last_user_has_gone(name
             assert library.load() == "LOADED"
         assert library.load() == "LOADED"
     assert library.load() == "loaded"
+
+
+def test_two_hooks_on_one_target_may_end_in_either_order(name):
+    library = import_module(name)
+    original = library.load
+    doubling = wrapping(lambda function: lambda: function() * 2)
+    with ExitStack() as first, ExitStack() as second:
+        first.enter_context(installed([hook(f"{name}:load")], Guard()))
+        second.enter_context(installed([hook(f"{name}:load", doubling)], Guard()))
+        assert library.load() == original().upper() * 2
+        first.close()
+        assert library.load() == original() * 2
+    assert library.load is original
 
 
 def test_an_import_after_the_run_is_left_alone(name):
