@@ -9,7 +9,8 @@
 | `compile_begins` | the backend, where it is given by position |
 | each of those with `_ended` | the result, and the error |
 | `gradients_off` | the frame that enters the block |
-| `gradients_on`, `drawing_a_batch` | none |
+| `gradients_on` | none. It is also sent as a gap begins in which a rollout may end |
+| `drawing_a_batch` | none |
 | `saving` | the object that `torch.save` writes to a file |
 
 The hooks that every step calls have two ways. The general one keeps Dynamo out and looks for the follower. While

@@ -31,6 +31,34 @@ _Site = tuple[int, int, int]  # the ids of a module and of the code that calls i
 _Call = tuple[_Site | None, int]  # with its batch
 
 
+class _PolicyWithGradients:
+    """Tells such a policy's calls from an update's, by what has followed them before."""
+
+    def __init__(self) -> None:
+        self.has_acted = False  # since the latest backward pass
+        self.latest: _Call | None = None  # unless the rollout has gone on since
+        self._is_its_call: dict[_Call, bool] = {}
+
+    def takes(self, call: _Call) -> bool:
+        if not self._is_its_call.get(call):
+            return False
+        self.has_acted, self.latest = True, call
+        return True
+
+    def is_still_acting(self, batch: int) -> bool:
+        """Whether the module that is now called is one of its layers, or a critic beside it."""
+        return self.latest is not None and (batch == self.latest[1] or is_inside_a_forward_pass())
+
+    def note_rollout_after(self, call: _Call) -> None:
+        """An update's call stays one, as PPO may call an update off."""
+        if len(self._is_its_call) < _MOST_CALLS:
+            self._is_its_call.setdefault(call, True)
+
+    def note_backward_after(self, call: _Call) -> None:
+        if call in self._is_its_call or len(self._is_its_call) < _MOST_CALLS:
+            self._is_its_call[call] = False
+
+
 class FirstCallWatch:
     """Sets a hook on all modules wherever an update may begin. The first module that is called takes it off again.
 
@@ -46,12 +74,10 @@ class FirstCallWatch:
         self._is_recurrent = False  # then a batch's first dimension may be time, or one step of it
         self._calls = 0  # of the rollouts' phases, up to the latest call with gradients
         self._calls_before_update = 0  # the same, up to the latest backward pass
+        self._calls_at_look_out = 0  # the same, up to the latest `look_out`
         self._collected_at: int | None = None  # the latest step whose backward pass followed a rollout
         self._follows_a_rollout = False  # the open step, and so it begins anew with its update
-        self._kept_a_graph = False  # the rollout since the latest backward pass
-        self._acting: _Call | None = None  # a call of that policy, if the rollout has not gone on since
-        self._calls_at_look_out = 0
-        self._is_the_policys: dict[_Call, bool] = {}
+        self._policy = _PolicyWithGradients()
         self._site: _Site | None = None  # of the open step's first call
         self._usual_site: _Site | None = None  # that of the step before
         self._batch = 0  # of a call that no backward pass has followed yet
@@ -60,7 +86,7 @@ class FirstCallWatch:
         self._is_taken_as_usual = False  # the step of the latest backward pass
 
     def look_out(self) -> None:
-        """A step has begun, a backward pass has ended, or gradients are on again."""
+        """A step has begun, a backward pass has ended, gradients are on again, or a rollout may be over."""
         if self._tracker.step.sources:
             return
         calls = self._recorder.tree.collection_calls()
@@ -114,7 +140,12 @@ class FirstCallWatch:
         batch = batch_of(args, None)
         if not batch:  # it takes keywords, and a layer inside it will show the batch
             return
-        if self._is_acting(site, batch):
+        if self._policy.takes((site, batch)):
+            # The hook stays for the rest of the gap in which it was set, as the update may follow a last value.
+            if self._calls != self._calls_at_look_out:
+                self._hook.remove()
+            return
+        if self._policy.is_still_acting(batch):
             return
         if id(module) not in self._looked_into and len(self._looked_into) < _MOST_MODULES:
             self._looked_into.add(id(module))
@@ -132,35 +163,17 @@ class FirstCallWatch:
         if self._usual_site in (None, self._site):
             self._hook.remove()
 
-    def _is_acting(self, site: _Site, batch: int) -> bool:
-        """Whether this is a policy that is called with gradients, or a part of it.
-
-        The hook stays for the rest of the gap in which it was set, as a last value may be followed by the update.
-        """
-        if self._is_the_policys.get((site, batch)):
-            self._kept_a_graph, self._acting = True, (site, batch)
-            if self._calls != self._calls_at_look_out:
-                self._hook.remove()
-            return True
-        return self._acting is not None and (batch == self._acting[1] or is_inside_a_forward_pass())
-
     def _notice_a_rollout(self) -> None:
         calls = self._recorder.tree.collection_calls()
         if calls <= self._calls:
             return
         self._follows_a_rollout = not self._is_part_of_the_step(calls)
         if self._batch:
-            self._kept_a_graph = True
+            self._policy.has_acted = True
             counters = self._recorder.counters
             if counters is not None and self._batch <= counters.environment.envs:
-                self._note_what_followed(is_a_rollout=True)
-        self._calls, self._batch, self._acting = calls, 0, None
-
-    def _note_what_followed(self, is_a_rollout: bool) -> None:
-        """A call that a backward pass has followed is not the policy's, even where PPO later calls an update off."""
-        call = self._site, self._batch
-        if call in self._is_the_policys or len(self._is_the_policys) < _MOST_CALLS:
-            self._is_the_policys[call] = is_a_rollout and self._is_the_policys.get(call, True)
+                self._policy.note_rollout_after((self._site, self._batch))
+        self._calls, self._batch, self._policy.latest = calls, 0, None
 
     def before_backward(self) -> None:
         """A policy that keeps its graph, as in REINFORCE, needs no call between its rollout and this."""
@@ -171,17 +184,18 @@ class FirstCallWatch:
             return
         self._notice_a_rollout()
         calls, self._calls_before_update = self._calls - self._calls_before_update, self._calls
-        is_unseen = self._kept_a_graph and not (self._batch or self._acting or tracker.step.backwards)
-        self._collected_at, self._kept_a_graph = self._timeline.steps_done, False
+        is_unseen = self._policy.has_acted and not (self._batch or self._policy.latest or tracker.step.backwards)
+        self._collected_at, self._policy.has_acted = self._timeline.steps_done, False
         if is_unseen and calls >= _CALLS_OF_A_LONG_ROLLOUT:
             tracker.next_step()
 
     def backward_begins(self) -> None:
+        policy = self._policy
         if self._batch:
-            self._note_what_followed(is_a_rollout=False)
-        elif self._acting and self._collected_at != self._timeline.steps_done:  # updates make the very same call
-            self._is_the_policys[self._acting] = False
-        batch, self._batch, self._acting = self._batch, 0, None
+            policy.note_backward_after((self._site, self._batch))
+        elif policy.latest and self._collected_at != self._timeline.steps_done:  # updates make the very same call
+            policy.note_backward_after(policy.latest)
+        batch, self._batch, policy.latest = self._batch, 0, None
         self._usual_site, self._follows_a_rollout = self._site, False
         self._hook.remove()
         span = self._timeline.span
