@@ -24,7 +24,7 @@ _FORWARD = Mark("gradient/forward", automatic=True, floating=True)
 _VALIDATION = Mark("validation", automatic=True, floating=True)
 _VALIDATION_FORWARD = Mark("validation/forward", automatic=True, floating=True)
 BACKWARD = Mark("gradient/backward", automatic=True)
-OPTIMIZER = Mark("gradient/optimizer", automatic=True, ignores=[BLOCKS])
+_OPTIMIZER = Mark("gradient/optimizer", automatic=True, ignores=[BLOCKS])
 _GRAPH_REPLAY = Mark(GRAPH_REPLAY, automatic=True)
 FETCH = Mark("gradient/data", automatic=True)
 # By the loop, and by whether the call is the `iter` that starts a pass.
@@ -309,10 +309,10 @@ class StepTracker:
             self._leave_forward()
         if has_closure:  # that opens a forward of its own, and to end this one from inside it would be dear
             self._leave_forward()
-        self._recorder.enter(OPTIMIZER)
+        self._recorder.enter(_OPTIMIZER)
 
     def update_ended(self, optimizer: object, error: BaseException | None) -> None:
-        self._recorder.leave(OPTIMIZER, None, error)
+        self._recorder.leave(_OPTIMIZER, None, error)
         self.count_update(optimizer, error)
 
     def count_update(self, optimizer: object, error: BaseException | None) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from lightning_prof.loops.inference import InferenceWatch
 from lightning_prof.loops.plain.first_call import FirstCallWatch
 from lightning_prof.loops.plain.sources import Source
-from lightning_prof.loops.plain.steps import BACKWARD, FETCH, NO_BATCH, OPTIMIZER, StepTracker
+from lightning_prof.loops.plain.steps import BACKWARD, FETCH, NO_BATCH, StepTracker
 from lightning_prof.recording.ledger import Span
 from lightning_prof.recording.timeline import Timeline
 
@@ -125,15 +125,14 @@ class UsualSteps:
         is_known = self._optimizer is not None and self._optimizer() is optimizer
         if has_closure or not is_known or self._recorder.frame is not self._forward.outer:
             return False
-        self._recorder.enter(OPTIMIZER)
+        self._tracker.update_begins(has_closure=False)
         self._calls.updates.append(optimizer)
         return True
 
     def _update_ended(self, result: Any, error: BaseException | None) -> bool:
         if error is not None or not self._calls.updates:
             return False
-        self._recorder.leave(OPTIMIZER)
-        self._tracker.count_update(self._calls.updates.pop(), None)
+        self._tracker.update_ended(self._calls.updates.pop(), None)
         if self._tracker.step.lead is None:
             self.is_open = not self._timeline.looks.is_close
             self._first_call.look_out()
