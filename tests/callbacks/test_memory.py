@@ -462,6 +462,32 @@ def test_memory_that_the_allocator_keeps_is_told_from_a_leak(megabytes, frees, l
     assert any("the C allocator kept" in note for note in report.memory.notes) == (leak is None)
 
 
+COUNTING_INVENTORIES = """
+from lightning_prof.collectors.memory.inventory import Inventories
+steps, record = [], Inventories.record
+Inventories.record = lambda inventories, step: steps.append(step) or record(inventories, step)
+"""
+KEEPING = """
+import torch, lightning_prof
+model, kept = torch.nn.Linear(2, 2), []
+with lightning_prof.profile(model) as run:
+    for step in run.steps(range(120)):
+        model(torch.ones(2)).sum().backward()
+        kept.append(torch.ones(10**6))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="reads glibc's heap")
+@pytest.mark.parametrize(
+    ("script", "least", "most"),
+    [(HOLES.format(megabytes=4, frees=True), 1, 2), (HOLES.format(megabytes=4, frees=False), 3, 6), (KEEPING, 8, 12)],
+    ids=["the allocator keeps it", "native code leaks", "a list grows"],
+)
+def test_the_programs_objects_are_searched_often_only_while_that_finds_an_owner(script, least, most):
+    run_script(f"{COUNTING_INVENTORIES}{script}assert {least} <= len(steps) <= {most}, steps")
+
+
 NATIVE_GROWTH = """
 import ctypes, torch, lightning_prof
 libc = ctypes.CDLL(None)

@@ -45,6 +45,7 @@ _STEPS_ALL_READ = 16
 _STEPS_READ_AROUND_BACKWARD = 3  # they stand for the peak where an earlier one hides it
 _GROWTH_WORTH_A_LOOK_BYTES = 8e6
 _LOOKS_APART = 1.5  # the least ratio of the steps of two inventories
+_FRUITLESS_LOOKS_APART = 3  # after growth that nothing holds, as when a library keeps a kernel for each new shape
 _LONG_INVENTORY_S = 0.5  # as in a very large program, where they must be rarer still
 _SHARE_FOR_INVENTORIES = 0.03
 
@@ -69,7 +70,7 @@ class MemoryBreakdown(Collector):
     _next_slow_reading: int = 0
     _next_inventory: float = 1
     _next_inventory_at: float = -math.inf
-    _levels_at_inventory: tuple[int, int] = (0, 0)
+    _held_at_inventory: tuple[int, int] = (0, 0)
     _ran_out_on_host: bool = True
 
     def __post_init__(self) -> None:
@@ -107,7 +108,7 @@ class MemoryBreakdown(Collector):
         if step >= self._next_slow_reading:
             with self.timeline.own_work():
                 self._take_slow_readings(step)
-        if step >= self._next_inventory and now >= self._next_inventory_at and self._has_grown():
+        if step >= self._next_inventory and now >= self._next_inventory_at and self._is_worth_a_look():
             self._take_inventory(step)
         if self.sampler.workers.wants_reading():
             with self.timeline.own_work():
@@ -132,14 +133,18 @@ class MemoryBreakdown(Collector):
         began = clock()
         with self.timeline.own_work(), without_collection():
             self.inventories.record(self.timeline.steps_done)
-        self._next_inventory, self._levels_at_inventory = _LOOKS_APART * step, self.sampler.levels()
+        is_fruitless = self.inventories.found_no_owner_of(self._growth_since_inventory())
+        self._next_inventory = step * (_FRUITLESS_LOOKS_APART if is_fruitless else _LOOKS_APART)
+        self._held_at_inventory = self.sampler.held()
         seconds = clock() - began
         if seconds > _LONG_INVENTORY_S:
             self._next_inventory_at = began + seconds / _SHARE_FOR_INVENTORIES
 
-    def _has_grown(self) -> bool:
-        levels = zip(self.sampler.levels(), self._levels_at_inventory, strict=True)
-        return not self.inventories.taken or any(now > then + _GROWTH_WORTH_A_LOOK_BYTES for now, then in levels)
+    def _is_worth_a_look(self) -> bool:
+        return not self.inventories.taken or self._growth_since_inventory() > _GROWTH_WORTH_A_LOOK_BYTES
+
+    def _growth_since_inventory(self) -> int:
+        return max(now - then for now, then in zip(self.sampler.held(), self._held_at_inventory, strict=True))
 
     def epoch_ended(self) -> None:
         self.sampler.note_end_of_epoch()

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from lightning_prof._inert import weights_of
+from lightning_prof.analysis import thresholds
 from lightning_prof.collectors.base import Model
 from lightning_prof.collectors.memory.figures import OpenFigures
 from lightning_prof.collectors.memory.footprints import GRAPH_NODES_PER_HOLDER, Footprint, Walk
@@ -83,6 +84,19 @@ class Inventories:
             del taken[1]
         self.taken = taken
         self._figures.watch()
+
+    def found_no_owner_of(self, added_bytes: int) -> bool:
+        """Whether no root has gained a part of that between the latest two inventories, nor any graphs or figures."""
+        if len(self.taken) < 2:
+            return False
+        earlier, latest = self.taken[-2:]
+        for root, now in latest.footprints.items():
+            then = earlier.footprints.get(root) or Footprint()
+            if now.bytes - then.bytes >= thresholds.LEAST_SHARE_OF_A_LEAK * added_bytes:
+                return False
+            if now.graph_nodes > then.graph_nodes or (root.kind == "figures" and now.items > then.items):
+                return False
+        return True
 
     def close(self) -> None:
         self._figures.stop_watching()

@@ -131,6 +131,10 @@ class MemorySampler:
         """The memory in use at the latest reading: the measured kind, and the host's."""
         return self.used, self._host_now.resident
 
+    def held(self) -> tuple[int, int]:
+        """What the program holds on the device and on the host. Mapped files and freed memory are left out."""
+        return self.used if self.device else 0, self._host_now.private - self._free_heap
+
     def read_driver(self) -> None:
         """What CUDA's context, libraries and other processes hold, which no tensor can use."""
         if self.device is not None and not self.device.is_capturing_graph():
