@@ -28,7 +28,7 @@ from lightning_prof.report.requests import (
 PAUSE_S = 1.0  # each round holds the training thread up a little
 _QUICK_ROUNDS = (25, 0.4)  # a short run needs its readings sooner: how many, and their share of the pause
 _LONGEST_JOB_S = 60.0
-_FIRST_SAVE_AFTER_S = 2.0
+_FIRST_SAVE_AFTER_S = 5.0
 _STALE_AFTER_S = 120.0
 _PAUSE_AFTER_A_SAVE = 10  # times the CPU time that it took
 

@@ -27,6 +27,7 @@ from lightning_prof.report.captures import Artifact
 from lightning_prof.report.reading import parse_brief
 from lightning_prof.report.requests import WATCH_FILE
 from lightning_prof.report.schema import MAX_ARTIFACTS, Report, report_stem, to_json
+from lightning_prof.sampler.garbage import without_collection
 
 _MERGING = "merging the ranks' reports"
 _MERGING_RANKS = 8  # enough that one of them sees the job end, and few enough to spare a shared disk
@@ -233,7 +234,7 @@ class Output:
             others = [source(parse_brief) for source in self._saved_ranks().values()]
             if any(other.status == "running" and is_gone(other) for other in others):
                 report = as_killed(report)
-        with own_imports():
+        with own_imports(), without_collection():
             from lightning_prof.render.html.page import html_page  # matplotlib and Jinja2 load only now
 
             page = html_page(report)

@@ -124,7 +124,7 @@ def collection_behind(due: float, woke: float, ended: list[Interval], under_way_
 
 @contextmanager
 def without_collection() -> Iterator[None]:
-    """For work of ours whose many objects are soon freed, and would set off a full garbage collection for nothing."""
+    """For work of ours that makes many objects, and would set off a full garbage collection for nothing."""
     was_on = gc.isenabled()
     gc.disable()
     try:

@@ -127,7 +127,7 @@ def test_a_young_run_is_saved_each_time_that_its_age_doubles(clock):
     autosave.set_up()
     for clock.now in range(100):
         autosave.in_background()
-    assert saved_at == [2, 4, 8, 16, 32, 52, 72, 92]
+    assert saved_at == [5, 10, 20, 40, 60, 80]
 
 
 @pytest.mark.parametrize(
