@@ -14,6 +14,7 @@ from lightning_prof._phases import outside_steps, top_of
 from lightning_prof.analysis.line_matching import LineKey, earlier_key, lines_by_key, seconds_by_line
 from lightning_prof.analysis.loading import find_report
 from lightning_prof.analysis.noise import Estimate, over_runs, paired_ratio, rate
+from lightning_prof.report.clues import effective_samples
 from lightning_prof.report.lines import Line, Place
 from lightning_prof.report.schema import Report
 from lightning_prof.report.shares import seconds_in, steady_total
@@ -247,7 +248,7 @@ class _Run:
         """A line's time. Its error is that of counting the line's samples."""
         report = self.report
         seconds = self._line_seconds.get(key, 0.0)
-        sample_s = report.wall_s / report.samples.count if report.samples else 0.0
+        sample_s = report.wall_s / effective_samples(report) if report.samples else 0.0
         variance = abs((seconds + sample_s) * sample_s)  # a damaged report may have negative times
         return Estimate(seconds, variance).times(1 / (report.steps.timed * self._work_per_step))
 

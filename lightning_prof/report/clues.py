@@ -13,6 +13,7 @@ _PREFIX = "clues."
 class Clues:
     """Each default means that nothing is known."""
 
+    effective_samples: float = 0.0  # as many evenly spaced ones would say as much of the steady time
     element_loops: str = ""  # the loops that go over single elements, each as a line of `FILE:LINE`
 
     # A call in the dataset that gives the same result for every sample
@@ -105,3 +106,11 @@ class Clues:
     @property
     def segment_place(self) -> Place | None:
         return Place(self.segment_file, self.segment_line, self.segment_function) if self.segment_file else None
+
+
+def effective_samples(report: Report) -> float:
+    """The sample size for a line's interval. Late samples stand for more time, and start-up's say nothing of steps."""
+    if report.samples is None:
+        return 0.0
+    samples = Clues.of(report).effective_samples
+    return samples if 0 < samples < report.samples.count else report.samples.count

@@ -77,8 +77,13 @@ class Sampler:
         self._thread = OwnThread("sampler", self._run)
 
     def hurry(self) -> None:
-        """Sample up to 125 times a second for three seconds, and then ever less often, down to 3 to 10 times."""
-        self._schedule = Schedule(0.008, 375, 0.1, self._alarm.now())
+        """Sample up to 125 times a second for a second, and then ever less often, down to 3 to 10 times."""
+        self._schedule = Schedule(0.008, 125, 0.1, self._alarm.now())
+
+    @property
+    def effective_samples(self) -> float:
+        """Those since the latest `hurry`."""
+        return self._schedule.effective_samples
 
     def stop(self) -> None:
         thread, self._thread = self._thread, None

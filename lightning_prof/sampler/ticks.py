@@ -36,7 +36,8 @@ _SHORT_GAPS, _MOST_SHORT_GAPS = 128, 2048
 _LONG_CALLS_TRUSTED = 16  # once one has been seen, so many late wakes are taken for others like it
 _WAKES_OF_ANY_WAIT = 3  # from the sleep, with the GIL, and at its lock
 _BRIEF_S = 0.0003  # a longer wait for the GIL means that one call was holding it
-_SHARE_IN_THE_FIRST_SECOND, _SETTLED_SHARE = 0.04, 0.001
+# Of the time, for the sampler's own thread. On a shared CPU, training loses about as much again to cold caches.
+_SHARE_IN_THE_FIRST_SECOND, _SETTLED_SHARE = 0.02, 0.0005
 _MOST_STRETCH = 3  # of a gap. With fewer samples than that, a short run's lines would be guesses
 _ASKS_A_SAMPLE = 16
 _MARGIN_S = 0.001
@@ -58,6 +59,7 @@ class Schedule:
     def __post_init__(self) -> None:
         # Gaps of one length could keep time with the steps. The global generator belongs to training.
         self._random = Random()
+        self._taken_s = self._squared_gaps = 0.0
         self.due = self.began
         self._advance()
 
@@ -73,8 +75,15 @@ class Schedule:
         seconds = 0.0
         while self.due <= now or not seconds:
             seconds += self._gap_s
+            self._squared_gaps += self._gap_s**2
             self._advance()
+        self._taken_s += seconds
         return seconds
+
+    @property
+    def effective_samples(self) -> float:
+        """How many evenly spaced samples would say as much as those that were taken. It is Kish's sample size."""
+        return self._taken_s**2 / self._squared_gaps if self._squared_gaps else 0.0
 
     def drop_missed(self, now: float) -> None:
         """Drop the samples that fell due while the sampler was busy itself, since a late look would be biased."""

@@ -6,6 +6,7 @@ import pytest
 from lightning_prof import ProfilerSuite, compare, phase
 from lightning_prof.cli.main import main
 from lightning_prof.render.comparison import comparison_markdown
+from lightning_prof.report.clues import Clues
 from lightning_prof.report.findings import Finding
 from lightning_prof.report.lines import Line, Place, Samples
 from tests.toys import Toy, loader, profile, spend
@@ -133,8 +134,9 @@ def test_bad_input(arguments, message, capsys):
     assert message in capsys.readouterr().err
 
 
-def sampled(report, folder, lines, count=2000):
+def sampled(report, folder, lines, count=2000, effective=2000.0):
     report.samples = Samples(count)
+    report.internal |= Clues(effective_samples=effective).as_section()["internal"]
     report.lines = [
         Line(Place(f"{folder}/train.py", number, "step"), "gradient/forward", seconds=seconds, source=source)
         for number, source, seconds in lines
@@ -153,6 +155,13 @@ def test_lines_that_got_slower_are_named_although_they_have_moved():
     assert comparison.lines[0].change.new_s == pytest.approx(0.5 / 74)
     assert "| train.py&#58;20  x = decode(a&#124;b) | 1.35 ms | 6.76 ms | +400% |" in comparison_markdown(comparison)
     assert json.loads(json.dumps(comparison.to_dict()))["lines"][1]["source"] == "check(y)"
+
+
+@pytest.mark.parametrize(("effective", "is_named"), [(2000.0, True), (20.0, False)])
+def test_samples_that_were_mostly_taken_early_do_not_make_a_line_sure(effective, is_named):
+    base = sampled(run("a"), ".", [(10, "x = decode(row)", 0.2)], effective=effective)
+    new = sampled(run("b", forward=15), ".", [(10, "x = decode(row)", 0.5)], effective=effective)
+    assert bool(compare(base, new).lines) == is_named
 
 
 def test_lines_that_were_mended_or_removed_are_named_as_faster():

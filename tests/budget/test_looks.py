@@ -92,9 +92,9 @@ def test_a_trainers_phases_are_exact_on_the_host():
     assert {phase.margin_s for phase in report.phases.values()} == {None}
 
 
-@pytest.mark.parametrize(("cost_s", "settled_gap_s"), [(0.0001, 0.1), (0.0002, 0.2), (0.01, 0.3)])
+@pytest.mark.parametrize(("cost_s", "settled_gap_s"), [(0.00005, 0.1), (0.0001, 0.2), (0.01, 0.3)])
 def test_dear_samples_are_taken_less_often(cost_s, settled_gap_s):
-    schedule = Schedule(0.008, 375, 0.1, 0.0, cost_s)
+    schedule = Schedule(0.008, 125, 0.1, 0.0, cost_s)
     while schedule.due < 60:
         stands_for_s = schedule.take(schedule.due)
     assert stands_for_s == pytest.approx(settled_gap_s)

@@ -12,7 +12,8 @@ import time
 import weakref
 from collections import Counter
 from contextlib import closing, contextmanager, suppress
-from statistics import median
+from random import Random
+from statistics import median, stdev
 
 import lightning.pytorch as pl
 import pytest
@@ -247,9 +248,25 @@ def test_samples_grow_rarer():
     sampler.hurry()
     schedule, counts = sampler._schedule, Counter()
     while (age := schedule.due - schedule.began) < 100:
-        counts["first 3 s" if age < 3 else "last 50 s" if age > 50 else "between"] += 1
+        counts["first second" if age < 1 else "last 50 s" if age > 50 else "between"] += 1
         counts["seconds"] += schedule.take(schedule.due)
-    assert [counts[name] for name in ("first 3 s", "last 50 s", "seconds")] == pytest.approx([375, 500, 100], rel=0.1)
+    expected = {"first second": 125, "last 50 s": 500, "seconds": 100}
+    assert {name: counts[name] for name in expected} == pytest.approx(expected, rel=0.1)
+
+
+def test_the_effective_samples_give_the_spread_of_a_lines_share():
+    """The line has a fifth of the run, at random moments."""
+    random, shares = Random(0), []
+    for _ in range(400):
+        schedule, on_the_line_s, all_s, count = Schedule(0.008, 32, 1.0, 0.0), 0.0, 0.0, 0
+        while schedule.due < 10:
+            seconds = schedule.take(schedule.due)
+            all_s, count = all_s + seconds, count + 1
+            if random.random() < 0.2:
+                on_the_line_s += seconds
+        shares.append(on_the_line_s / all_s)
+    assert schedule.effective_samples < count / 2
+    assert stdev(shares) == pytest.approx((0.2 * 0.8 / schedule.effective_samples) ** 0.5, rel=0.2)
 
 
 def test_tallies_stay_bounded_and_lose_no_time():

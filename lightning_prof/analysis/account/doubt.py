@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 
 from lightning_prof.analysis import noise, thresholds
+from lightning_prof.report.clues import effective_samples
 from lightning_prof.report.schema import Report
 from lightning_prof.report.shares import seconds_in, steady_total
 from lightning_prof.report.times import Block
@@ -37,8 +38,9 @@ def _doubt_of_a_share(blocks: Sequence[Block], path: str) -> float:
 def doubt_of_a_line(report: Report, path: str, seconds: float) -> float:
     """Its phase is measured, and its part of that is estimated from a number of samples."""
     doubt, phase_s = doubt_of_a_phase(report, path), seconds_in(report.phases, path)
-    if report.samples is None or report.samples.count <= 0 or not 0 < seconds < phase_s:
+    in_the_run = effective_samples(report)
+    if in_the_run <= 0 or not 0 < seconds < phase_s:
         return doubt
-    samples = report.samples.count * seconds / max(steady_total(report.phases), seconds)
+    samples = in_the_run * seconds / max(steady_total(report.phases), seconds)
     of_sampling = _NORMAL_95 * math.sqrt((1 - seconds / phase_s) / max(samples, 1.0))
     return min(math.hypot(doubt, of_sampling), thresholds.MOST_DOUBT)

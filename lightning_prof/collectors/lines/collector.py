@@ -169,12 +169,14 @@ class Lines(Collector):
         lines = costliest_lines(tallies, judgements, self.timeline.warmup_steps, self.timeline.steps_done - 1)
         samples = summarize_samples(tallies, judgements)
         self._add_longest_collection(samples)
+        clues = clues_in(tallies, lines, f"{STAGE_PHASE[self.timeline.recorder.tree.stage]}/data")
+        clues.effective_samples = self.sampler.effective_samples
         return {
             "lines": lines,
             "samples": samples,
             "stalls.steps": list(stalled.values()),
             "steps.slowest": [stalled.get(step.step, step) for step in times.steps.slowest],
-            **clues_in(tallies, lines, f"{STAGE_PHASE[self.timeline.recorder.tree.stage]}/data").as_section(),
+            **clues.as_section(),
             **self._idle_time(times, tallies, host_s, lines),
         }
 
