@@ -19,7 +19,7 @@ from lightning_prof.collectors.memory import objects
 from lightning_prof.engine import history, interlude, output
 from lightning_prof.engine import run as engine
 from lightning_prof.hardware import device, host
-from lightning_prof.hooks.events import uses_compile
+from lightning_prof.hooks.dynamo import uses_compile
 from lightning_prof.recording import device_timeline
 from lightning_prof.recording.marks import this_thread
 from tests.sampled_clock import SampledClock

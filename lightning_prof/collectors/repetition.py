@@ -12,7 +12,7 @@ from lightning_prof._inert import attributes_of
 from lightning_prof._origins import FOUNDATIONS, library_of
 from lightning_prof._patches import between
 from lightning_prof.collectors.base import NEVER, Collector, Model, Section
-from lightning_prof.hooks.events import outside_dynamo
+from lightning_prof.hooks.dynamo import outside_dynamo
 from lightning_prof.hooks.installer import bound, installed, wrapping
 from lightning_prof.hooks.torch import CHECKPOINTED_CALL
 from lightning_prof.recording.ledger import Span

@@ -244,7 +244,7 @@ class Output:
         from lightning_prof.tensors.randomness import random_state_kept
 
         # Importing rich draws from `random`, so it must not load before or during training.
-        with random_state_kept(), own_imports():
+        with random_state_kept(), own_imports(), without_collection():
             from lightning_prof.render.console.report import print_line, print_report
 
         stream = redirect_stdout(sys.stderr) if history.of_this_process.prints_to_stderr else nullcontext()

@@ -17,21 +17,18 @@ The hooks that every step calls have two ways. The general one keeps Dynamo out 
 nothing is compiled, the follower's own thread has shortcuts.
 """
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, Protocol
 
-from torch._compile import _disable_dynamo  # unlike the public one, it imports Dynamo late
 from torch.compiler import is_dynamo_compiling
 
 from lightning_prof._patches import Decorator, Disposable, inside, with_shortcut
+from lightning_prof.hooks.dynamo import uses_compile
 from lightning_prof.hooks.installer import Attach, Hook, wrapping
 from lightning_prof.recording.marks import Mark, automatic_phase, this_thread
 from lightning_prof.recording.recorder import Recorder, Shortcut
-
-outside_dynamo: Decorator = _disable_dynamo
 
 # The names of hooks, for their shortcuts and for the phases that ignore them
 BLOCKS = "no_grad"
@@ -50,14 +47,6 @@ class Follower(Protocol):
 
 # A follower hears a thread only while its recorder is that thread's, so a Trainer or an extra pass inside is not heard.
 _followers: dict[Recorder | None, Follower] = {}
-
-
-def uses_compile() -> bool:
-    """Compiled code is guarded on the hooks of all modules, and would be compiled anew for each one that is set."""
-    dynamo = sys.modules.get("torch._dynamo.eval_frame")
-    if dynamo is None:
-        return False
-    return any(dynamo.cached_backends.values()) or sys.modules["torch._dynamo.convert_frame"].FRAME_COUNTER > 0
 
 
 @contextmanager

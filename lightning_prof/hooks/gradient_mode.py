@@ -13,7 +13,8 @@ from torch import is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 
 from lightning_prof._origins import PROFILER, library_of
-from lightning_prof.hooks.events import BLOCKS, outside_dynamo, send
+from lightning_prof.hooks.dynamo import outside_dynamo
+from lightning_prof.hooks.events import BLOCKS, send
 from lightning_prof.hooks.installer import Hook, wrapping
 from lightning_prof.recording.marks import this_thread
 

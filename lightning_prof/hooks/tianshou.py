@@ -7,7 +7,8 @@ loop, what follows so short a rollout is taken for the update's own work.
 from functools import partial
 
 from lightning_prof._patches import between
-from lightning_prof.hooks.events import outside_dynamo, send
+from lightning_prof.hooks.dynamo import outside_dynamo
+from lightning_prof.hooks.events import send
 from lightning_prof.hooks.installer import Hook, wrapping
 
 TIANSHOU_HOOKS = (

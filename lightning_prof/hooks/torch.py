@@ -9,14 +9,8 @@ from torch.compiler import is_dynamo_compiling
 
 from lightning_prof._patches import around, between
 from lightning_prof._phases import GRAPH_REPLAY
-from lightning_prof.hooks.events import (
-    close_all_shortcuts,
-    or_shortcut,
-    outside_dynamo,
-    phase_hook,
-    send,
-    takes_marks,
-)
+from lightning_prof.hooks.dynamo import outside_dynamo
+from lightning_prof.hooks.events import close_all_shortcuts, or_shortcut, phase_hook, send, takes_marks
 from lightning_prof.hooks.gradient_mode import BLOCK_HOOKS, GRADIENTS_SET
 from lightning_prof.hooks.installer import Hook, bound, hooks_on, registering, wrapping, wrapping_in_subclasses
 from lightning_prof.recording.marks import Mark, automatic_phase, this_thread

@@ -17,7 +17,7 @@ from torch.compiler import is_dynamo_compiling
 from lightning_prof._inert import weights_of
 from lightning_prof._phases import top_of
 from lightning_prof.collectors.purposes import Purposes, phase_by_name
-from lightning_prof.hooks.events import uses_compile
+from lightning_prof.hooks.dynamo import uses_compile
 from lightning_prof.hooks.gradient_mode import entered_block
 from lightning_prof.hooks.module_calls import ModuleCallHook, is_inside_a_forward_pass
 from lightning_prof.recording.marks import Mark, this_thread

@@ -263,6 +263,37 @@ def test_a_script_is_the_same_to_the_bit_and_imports_torch_itself():
     assert Report.load("profile").steps.count == 10
 
 
+UPDATES_BY_HAND = """
+import atexit, sys, torch
+atexit.register(lambda: print("torch._dynamo" in sys.modules))
+model = torch.nn.Linear(4, 4)
+
+def step(batch):
+    model(batch).sum().backward()
+    with torch.no_grad():
+        model.weight -= model.weight.grad
+
+for batch in torch.utils.data.DataLoader(torch.randn(40, 4), 4):
+    step(batch)
+"""
+COMPILES_LATER = """
+step = torch.compile(step, backend="eager")
+for batch in torch.utils.data.DataLoader(torch.randn(40, 4), 4):
+    step(batch)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("ending", "is_loaded", "steps"), [("", False, 10), (COMPILES_LATER, True, 20)], ids=["never", "late"]
+)
+def test_dynamo_is_loaded_only_by_the_script(ending, is_loaded, steps):
+    write(train=UPDATES_BY_HAND + ending)
+    assert python("-m", "lightning_prof", "run", "train.py", cold=True).stdout.endswith(f"{is_loaded}\n")
+    report = Report.load("profile")
+    assert (report.steps.count, report.warnings) == (steps, [])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("target", [["./mine/../mine/job.py"], ["-m", "mine.job"]])
 @pytest.mark.parametrize(

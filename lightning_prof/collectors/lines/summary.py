@@ -185,7 +185,8 @@ def _frames_of(key: Key) -> tuple[Place, ...]:
 def clues_in(tallies: Tallies, lines: Iterable[Line], loading: str) -> Clues:
     """What the source of the user's own files adds to the samples. `loading` is the phase of the stage's batches."""
     loops = {line.loop for line in lines if line.loop is not None and library_of(line.loop.file) is None}
-    clues = Clues("\n".join(sorted(f"{loop.file}:{loop.line}" for loop in loops if is_over_elements(loop))))
+    over_elements = sorted(f"{loop.file}:{loop.line}" for loop in loops if is_over_elements(loop))
+    clues = Clues(element_loops="\n".join(over_elements))
     _add_regions(clues, tallies)
     fetching = {key: tally for key, tally in _without_gil_holders(tallies).items() if key.phase == loading}
     repeated = _seconds(fetching, lambda key: _repeated_call_in(key.site))

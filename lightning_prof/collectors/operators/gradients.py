@@ -13,7 +13,7 @@ from lightning_prof._errors import Guard
 from lightning_prof.analysis.operators.calls import NO_SEQUENCE, Operation
 from lightning_prof.collectors.base import NEVER, Collector, Model
 from lightning_prof.collectors.optimizers import parameters_of
-from lightning_prof.hooks.events import outside_dynamo, uses_compile
+from lightning_prof.hooks.dynamo import outside_dynamo, uses_compile
 from lightning_prof.hooks.installer import bound, installed, registering
 from lightning_prof.hooks.torch import UPDATE_BEGINS
 from lightning_prof.recording.ledger import Span

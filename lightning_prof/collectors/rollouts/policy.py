@@ -14,7 +14,7 @@ from lightning_prof._errors import Guard
 from lightning_prof._origins import is_a
 from lightning_prof._patches import between
 from lightning_prof._phases import ORACLE_PATTERN, leaf_of
-from lightning_prof.hooks.events import uses_compile
+from lightning_prof.hooks.dynamo import uses_compile
 from lightning_prof.hooks.installer import bound, installed, wrapping
 from lightning_prof.hooks.module_calls import ModuleCallHook
 from lightning_prof.hooks.torch import COMPILATIONS

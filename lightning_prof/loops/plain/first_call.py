@@ -15,7 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from lightning_prof._origins import PROFILER, library_of
 from lightning_prof._phases import GENERATE
 from lightning_prof.collectors.rollouts.policy import batch_of
-from lightning_prof.hooks.events import uses_compile
+from lightning_prof.hooks.dynamo import uses_compile
 from lightning_prof.hooks.module_calls import ModuleCallHook, is_inside_a_forward_pass
 from lightning_prof.loops.plain.steps import StepTracker
 from lightning_prof.recording.ledger import Span
