@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,6 +34,7 @@ class Run:
     truth: dict
     reports: list  # of the fits, oldest first; a grid search has several
     output: str
+    process_s: float  # from its start to its exit
 
     @property
     def seconds(self):
@@ -53,12 +55,14 @@ def run(program, remedies=(), is_profiled=False):
             command[1:1] = ["-m", "lightning_prof", "run", "--dirpath", "profile"]
         caches = {"HF_HOME": f"{root}/hf", "TORCHINDUCTOR_CACHE_DIR": f"{root}/inductor"}
         path = os.pathsep.join([str(packages), str(HERE.parents[1])])
+        began = time.perf_counter()
         output = _output_of(command, folder, {**os.environ, **VARIABLES, **caches, "PYTHONPATH": path})
+        process_s = time.perf_counter() - began
         if not (folder / "truth.json").exists():
             raise RunError(f"{program} did not call truth.finish")
         reports = [json.loads(file.read_text()) for file in folder.glob("profile/**/report.json")]
         reports.sort(key=lambda report: report["saved_at"])
-        return Run(json.loads((folder / "truth.json").read_text()), reports, output)
+        return Run(json.loads((folder / "truth.json").read_text()), reports, output, process_s)
 
 
 def _without_docstring(file):

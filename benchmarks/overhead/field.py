@@ -36,18 +36,22 @@ def main():
     parser.add_argument("--only", nargs="+", choices=programs, default=programs, metavar="PROGRAM")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    print("| program | bare training | added | added, in seconds | its own `overhead_share` |")
-    print("|---|--:|--:|--:|--:|")
-    means = []
+    print("| program | bare training | added | its own `overhead_share` | bare process | added to that |")
+    print("|---|--:|--:|--:|--:|--:|")
+    means, of_processes = [], []
     for program in arguments.only:
         rounds = [one_round(program) for _ in range(arguments.rounds)]
         bare_s = statistics.mean(bare.seconds for bare, _ in rounds)
         shares = [profiled.seconds / bare.seconds - 1 for bare, profiled in rounds]
         estimate = statistics.mean(report["overhead_share"] for _, profiled in rounds for report in profiled.reports)
         means.append(statistics.mean(shares))
-        cells = [f"{bare_s:.1f} s", with_error(shares), f"{means[-1] * bare_s:.2f}", f"{estimate:.1%}"]
+        process_s = statistics.mean(bare.process_s for bare, _ in rounds)
+        added_s = statistics.mean(profiled.process_s for _, profiled in rounds) - process_s
+        of_processes.append(added_s / process_s)
+        cells = [f"{bare_s:.1f} s", with_error(shares), f"{estimate:.1%}", f"{process_s:.1f} s", f"{added_s:.2f} s"]
         print(f"| {program} | {' | '.join(cells)} |", flush=True)
     print(f"\nThe median is {statistics.median(means):.1%}, and the worst {max(means):.1%}.")
+    print(f"Of whole processes, they are {statistics.median(of_processes):.1%} and {max(of_processes):.1%}.")
 
 
 if __name__ == "__main__":

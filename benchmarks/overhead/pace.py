@@ -1,5 +1,6 @@
 """A program's own record of its progress. It shares nothing with the profiler."""
 
+import gc
 import json
 import os
 import sys
@@ -11,6 +12,7 @@ _readings = []
 
 def start():
     """Wait for the other program, so that both train at the same time."""
+    gc.collect()  # or else it would be luck whether the imports have made a full collection due in the first seconds
     Path("ready").write_text(str(os.getpid()))
     while not Path("../go").exists():
         time.sleep(0.002)
