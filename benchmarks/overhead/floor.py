@@ -1,9 +1,11 @@
 """Runs a script under the least that any profiler in Python must do to give exact counts and phases.
 
 It appends a clock reading around each of a step's calls and each of an environment's, and counts the episodes. With
-`--stacks` a thread also wakes 50 times a second to read the stack. Nothing is analysed or saved.
+`--stacks` a thread also wakes 50 times a second to read the stack. With `--counts-only` it times no phase: it reads the
+clock once for each update, and counts the environment's steps and episodes. Nothing is analysed or saved.
 """
 
+import argparse
 import functools
 import runpy
 import sys
@@ -33,14 +35,29 @@ def timed(function):
 def counted(step):
     @functools.wraps(step)
     def wrapped(*args, **kwargs):
-        readings.append(time.perf_counter())
         result = step(*args, **kwargs)
-        readings.append(time.perf_counter())
-        terminated, truncated = result[2:4]
-        readings.append(np.count_nonzero(terminated | truncated) if np.ndim(terminated) else terminated or truncated)
+        readings.append(episodes_ended(*result[2:4]))
         return result
 
     return wrapped
+
+
+def timed_and_counted(step):
+    @functools.wraps(step)
+    def wrapped(*args, **kwargs):
+        readings.append(time.perf_counter())
+        result = step(*args, **kwargs)
+        readings.append(time.perf_counter())
+        readings.append(episodes_ended(*result[2:4]))
+        return result
+
+    return wrapped
+
+
+def episodes_ended(terminated, truncated):
+    if isinstance(terminated, np.ndarray):
+        return terminated.tobytes().count(1) + truncated.tobytes().count(1)  # several times as fast as numpy's own
+    return terminated or truncated
 
 
 def note_update(optimizer, args, kwargs):
@@ -75,7 +92,7 @@ def watch_plain_loop():
     sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(note_update)
 
 
-def watch_environments():
+def watch_environments(wrap):
     """Only the innermost class of a single environment is wrapped, and only the vector of several."""
     import gymnasium
     from gymnasium.envs.classic_control import CartPoleEnv
@@ -86,9 +103,9 @@ def watch_environments():
         CartPoleEnv.step = single_step
         vector_init(*args, **kwargs)
 
-    CartPoleEnv.step = counted(single_step)
+    CartPoleEnv.step = wrap(single_step)
     gymnasium.vector.SyncVectorEnv.__init__ = init
-    gymnasium.vector.SyncVectorEnv.step = counted(gymnasium.vector.SyncVectorEnv.step)
+    gymnasium.vector.SyncVectorEnv.step = wrap(gymnasium.vector.SyncVectorEnv.step)
 
 
 def read_stacks(thread):
@@ -101,15 +118,22 @@ def read_stacks(thread):
 
 
 def main():
-    del sys.argv[0]
-    if sys.argv[0] == "--stacks":
-        del sys.argv[0]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--stacks", action="store_true")
+    parser.add_argument("--counts-only", action="store_true")
+    parser.add_argument("command", nargs=argparse.REMAINDER, help="the script and its arguments")
+    arguments = parser.parse_args()
+    sys.argv = arguments.command
+    if arguments.stacks:
         threading.Thread(target=read_stacks, args=[threading.get_ident()], daemon=True).start()
-    if sys.argv[0] == "trainer.py":
+    if arguments.counts_only:
+        sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(note_update)
+        watch_environments(counted)
+    elif sys.argv[0] == "trainer.py":
         watch_trainer()
     else:
         watch_plain_loop()
-        watch_environments()
+        watch_environments(timed_and_counted)
     sys.path.insert(0, ".")
     runpy.run_path(sys.argv[0], run_name="__main__")
 
