@@ -1,5 +1,6 @@
 """The life of a run: what it saves, logs and prints, and when."""
 
+import gc
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,6 +11,7 @@ from lightning_prof._errors import Guard
 from lightning_prof._threads import own_threads
 from lightning_prof.collectors.memory.breakdown import MemoryBreakdown
 from lightning_prof.engine.config import Config, Options
+from lightning_prof.render.html import page
 from tests import toys
 from tests.callbacks.test_endings import saved_report
 from tests.plain.test_profile import fitted
@@ -96,3 +98,22 @@ def test_two_windows_of_one_kind_write_to_different_files():
         "rank0.steps5-5-2.prof",
     ]
     assert len(messages) == 2
+
+
+@pytest.mark.page
+@pytest.mark.parametrize("is_collecting", [True, False])
+def test_drawing_the_page_sets_off_no_garbage_collection(is_collecting, monkeypatch, request):
+    html_page, collections = page.html_page, []
+
+    def counting_collections(report):
+        before = sum(generation["collections"] for generation in gc.get_stats())
+        text = html_page(report)
+        collections.append(sum(generation["collections"] for generation in gc.get_stats()) - before)
+        return text
+
+    monkeypatch.setattr(page, "html_page", counting_collections)
+    request.addfinalizer(gc.enable)
+    if not is_collecting:
+        gc.disable()
+    fitted()
+    assert (collections, gc.isenabled()) == ([0], is_collecting)
