@@ -105,8 +105,8 @@ class InferenceWatch:
         mark, self._open = self._open, None
         self._is_by_name, self._found = False, None
         self._recorder.leave(mark)
-        for path in ("validation", mark.name):
-            self._recorder.tree.by_path[path].calls -= 1
+        self._recorder.tree.by_path[mark.name].calls -= 1
+        self._timeline.evaluations.take_back()
 
     def stop_counting(self) -> None:
         if self._hook.is_set:
@@ -181,7 +181,11 @@ class InferenceWatch:
     def _begin_phase(self, path: str) -> None:
         mark = _mark("validation/forward" if path == "validation" else path)
         self._found = self._block, mark
-        if "/" in mark.name:
+        if path == "validation":
+            self._timeline.evaluations.note_piece(self._timeline.steps_done)
+        elif path == "rollout":
+            self._timeline.evaluations.note_collection()
+        elif "/" in path:
             self._recorder.tree.by_path[top_of(path)].calls += 1
         self._enter(mark)
 

@@ -10,6 +10,7 @@ from lightning_prof.hardware.device import CudaDevice, Device
 from lightning_prof.recording import autograd_thread
 from lightning_prof.recording.budget import Looks
 from lightning_prof.recording.device_timeline import DeviceTimeline, DeviceWait, Exposure
+from lightning_prof.recording.evaluations import InferredEvaluations
 from lightning_prof.recording.ledger import IterationUnit, Ledger, Span
 from lightning_prof.recording.marks import automatic_phase, this_thread
 from lightning_prof.recording.recorder import Recorder
@@ -37,6 +38,7 @@ class Timeline:
         self.logged_rows = 0
         self.slowing_captures = 0  # while there is one, steps stay out of the statistics
         self.looks = Looks(recorder.budget)  # on the host, every step's phases are timed either way
+        self.evaluations = InferredEvaluations(recorder.tree)
         self._chosen_for = -1
         self._device_wait: DeviceWait | None = None
         self._device_timeline: DeviceTimeline | None = None

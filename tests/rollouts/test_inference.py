@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 
+import gymnasium
 import pytest
 import torch
 
@@ -103,6 +104,49 @@ def test_the_outermost_name_decides():
 
     assert "validation" not in run_with(play).phases
     assert "rollout" not in run_with(validate).phases
+
+
+def evaluate_two_metrics(model):
+    for _ in range(3):
+        evaluate(model)
+        Sampler().draw(model)
+
+
+def play(model):
+    env = gymnasium.make("CartPole-v1")
+    env.reset(seed=0)
+    for action in (0, 1, 0, 1):
+        with torch.no_grad():
+            model(BATCH)
+        env.step(action)
+
+
+def evaluate_offline_and_online(model):
+    evaluate(model)
+    play(model)
+    Sampler().draw(model)
+
+
+@pytest.mark.parametrize("between", [evaluate_two_metrics, evaluate_offline_and_online])
+def test_an_evaluation_in_several_pieces_is_counted_once(between):
+    assert run_with(between, steps=12).phases["validation"].calls == 3
+
+
+def evaluate_online(model):
+    play(model)
+
+
+@pytest.mark.parametrize(
+    ("evaluating", "collecting"),
+    [(evaluate, collect), (evaluate_online, play), (evaluate_online, collect), (evaluate_offline_and_online, play)],
+)
+def test_collection_parts_two_evaluations_as_a_step_does(evaluating, collecting):
+    def between(model):
+        evaluating(model)
+        collecting(model)
+        evaluating(model)
+
+    assert run_with(between, steps=12).phases["validation"].calls == 6
 
 
 def test_a_loop_with_no_loader_and_a_block_that_is_mostly_empty():

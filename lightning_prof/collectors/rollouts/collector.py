@@ -62,7 +62,6 @@ class RolloutWatch(Collector):
         self._undo = ExitStack()
         self._call: _Call | None = None
         self._collection: Mark | None = None  # the phase of a library's collector, while that runs
-        self._evaluated_at: int | None = None  # the step of the latest evaluation
         self._envs = 1  # of the latest step
         self._step_calls = self._looked_at = 0
         self._workers_cpu_s: float | None = None  # at the latest look
@@ -223,12 +222,13 @@ class RolloutWatch(Collector):
         """Where no phase says what the episodes are for, the function that plays them may."""
         if self._collection is not None:  # they were chosen as it began
             return
-        frame, step = self._recorder.frame, self._timeline.steps_done
+        frame = self._recorder.frame
         is_said = frame.evaluation is not None or frame.node.top == "rollout" or not may_file_in(frame)
         marks = EVALUATING if not is_said and self._purposes.is_evaluation() else COLLECTING
-        if marks is EVALUATING and (self._watch.marks is not marks or self._evaluated_at != step):
-            self._recorder.tree.by_path["validation"].calls += 1
-            self._evaluated_at = step
+        if marks is EVALUATING:
+            self._timeline.evaluations.note_piece(self._timeline.steps_done)
+        elif frame.evaluation is None:
+            self._timeline.evaluations.note_collection()
         self._watch.change_to(marks)
 
     def _known_size(self, env: object) -> int | None:
