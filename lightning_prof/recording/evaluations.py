@@ -11,7 +11,7 @@ class InferredEvaluations:
 
     def __init__(self, tree: PhaseTree) -> None:
         self._tree = tree
-        self._counted_at: int | None = None  # the steps that were done before the one that is under way
+        self._counted_at: int | None = None  # the step of the latest evaluation, until collection ends it
 
     def note_piece(self, steps_done: int) -> None:
         if self._counted_at != steps_done:
@@ -22,7 +22,7 @@ class InferredEvaluations:
         self._counted_at = None
 
     def take_back(self) -> None:
-        """The one that is under way has a loader after all, whose pass is counted."""
+        """The latest evaluation has a loader after all, whose pass is counted."""
         if self._counted_at is not None:
             self._counted_at = None
             self._tree.by_path["validation"].calls -= 1
