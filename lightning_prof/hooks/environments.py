@@ -49,7 +49,10 @@ def _call_begins(method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         return None if before(args[0]) else after
     latest = running[-1:]  # a copy, since the run may end meanwhile
     watch = latest[0].env_watch if latest else None
-    if method != "step" or watch is None or _actor.is_in_a_step:
+    if watch is None or _actor.is_in_a_step:
+        return None
+    watch.actor_calls()
+    if method != "step":
         return None
     _actor.is_in_a_step = True
     return partial(_actors_step_ended, watch, envs_in(args[0]))
@@ -101,10 +104,10 @@ def _hook(target: str, method: str) -> Hook:
     return Hook(target, attach, f"the phase `rollout/env_{method}`", "rollouts need a mark")
 
 
+_SINGLE_BASES = ("gymnasium.core:Env", "gym.core:Env")
 _BASES = (
-    "gymnasium.core:Env",
+    *_SINGLE_BASES,
     "gymnasium.vector.vector_env:VectorEnv",
-    "gym.core:Env",
     "stable_baselines3.common.vec_env.base_vec_env:VecEnv",
     "pettingzoo.utils.env:AECEnv",
     "pettingzoo.utils.env:ParallelEnv",
@@ -122,6 +125,12 @@ ENVIRONMENT_HOOKS = (
     _hook("torchrl.envs.common:EnvBase.step_and_maybe_reset", "step"),  # ParallelEnv's calls no `step`
     *bound(_COLLECTORS, wrapping(_watching("collect"))),
 )
+SINGLE_STEP_HOOKS = tuple(hook for hook in ENVIRONMENT_HOOKS if hook.target.removesuffix(".step") in _SINGLE_BASES)
+
+
+def is_single(env: object) -> bool:
+    """Whether it has the base class of what a vector holds."""
+    return any(f"{base.__module__}:{base.__name__}" in _SINGLE_BASES for base in type(env).__mro__)
 
 
 def has_environments() -> bool:

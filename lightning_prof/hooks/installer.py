@@ -193,6 +193,21 @@ def install_for_good(hooks: Sequence[Hook]) -> None:
     _install(hooks, _Refusing())
 
 
+def take_off(hooks: Collection[Hook], group: Collection[Hook]) -> None:
+    """Take off hooks that are in use, until `put_back` or their next user.
+
+    The others of their `group` may have wrapped them, and so come off too and go on anew.
+    """
+    with _lock:
+        _detach([hook for hook in _attachments if hook in group], staying=set(_users).difference(hooks))
+
+
+def put_back(hooks: Iterable[Hook]) -> None:
+    for module in dict.fromkeys(hook.module for hook in hooks):
+        if sys.modules.get(module) is not None:
+            _attach_to_module(module, sys.modules[module])
+
+
 def attach_to(root: object, hooks: Iterable[Hook], patches: Patches, guard: Guard) -> None:
     """Attach hooks to one object, such as a Trainer, until `patches` are undone. Their targets start from it."""
     for hook in hooks:
@@ -214,8 +229,7 @@ def _install(hooks: Sequence[Hook], guard: Guard) -> None:
     # No lock is held here, since another thread may be importing one of the modules, and will then need it.
     for module in dict.fromkeys(hook.module for hook in hooks):
         _follow_import(module)
-        if sys.modules.get(module) is not None:
-            _attach_to_module(module, sys.modules[module])
+    put_back(hooks)
 
 
 @cache
@@ -263,9 +277,14 @@ def _release(hooks: Sequence[Hook], guard: Guard) -> None:
             if hook not in _users or hook.target in freed_targets:
                 leaving.append(hook)
                 freed_targets.add(hook.target)
-        for hook in reversed(leaving):
-            _attachments.pop(hook).patches.undo()
-        for hook in leaving:
-            if hook in _users:
-                _attachments[hook] = _Attachment()
-                _attach(hook, sys.modules.get(hook.module), _attachments[hook])
+        _detach(leaving, staying=_users)
+
+
+def _detach(hooks: Sequence[Hook], staying: Collection[Hook]) -> None:
+    """They are in the order in which they were attached. Those that are `staying` are attached anew."""
+    for hook in reversed(hooks):
+        _attachments.pop(hook).patches.undo()
+    for hook in hooks:
+        if hook in staying:
+            _attachments[hook] = _Attachment()
+            _attach(hook, sys.modules.get(hook.module), _attachments[hook])

@@ -57,8 +57,11 @@ class Shortcut(NamedTuple):
 class EnvWatch(Protocol):
     """Is told of each call of an environment's `step` and `reset`, through the recorder's shortcuts of those names."""
 
+    def actor_calls(self) -> None:
+        """Is called before a `step` or `reset` on a thread other than the one that trains."""
+
     def actor_stepped(self, envs: int, result: Any) -> None:
-        """Is called on a thread other than the one that trains."""
+        """Is called after such a `step`."""
 
     def is_between_steps(self) -> bool:
         """Whether the last phase boundary was the end of an environment's call."""

@@ -12,6 +12,7 @@ from lightning_prof.collectors.base import NEVER, Collector, Section
 from lightning_prof.collectors.purposes import Purposes
 from lightning_prof.collectors.rollouts.actors import ActorWatch
 from lightning_prof.collectors.rollouts.gap_watch import GapWatch
+from lightning_prof.collectors.rollouts.inner_envs import InnerEnvs
 from lightning_prof.collectors.rollouts.marks import COLLECTING, EVALUATING, Marks, may_file_in
 from lightning_prof.collectors.rollouts.quick_steps import QuickSteps
 from lightning_prof.hardware.host import children_cpu_seconds
@@ -26,6 +27,7 @@ from lightning_prof.report.rollouts import Rollouts
 from lightning_prof.report.schema import Report
 
 _LEAST_CALLS_FOR_CPU_TIME = 128  # the system counts it in ticks of 10 ms
+_LEAST_CALLS_TO_UNHOOK = 256  # before that, it would take longer than it saves
 _LONGEST_NAME = 60
 _MOST_KNOWN = 4096
 
@@ -68,6 +70,7 @@ class RolloutWatch(Collector):
         self._round_began_at: int | None = None
         self._round_steps = 0  # the updates' steps, in the round before the open one
         self._known: dict[int, _Known] = {}  # by the id of the environment
+        self._inner_envs = InnerEnvs()
         self._size = 0  # of the environment of the latest call
         self._watch = GapWatch(timeline.recorder, counters, guard, user_paths)
         self._policy, self._gaps = self._watch.policy, self._watch.gaps
@@ -81,6 +84,7 @@ class RolloutWatch(Collector):
             if self.watches_actors:
                 self._actors.start()
             self._undo.enter_context(installed(ENVIRONMENT_HOOKS, self._guard))
+            self._undo.callback(self._inner_envs.hook)  # a script may go on to another run
             self._recorder.env_watch, self._counters.on_env_steps = self, self._steps_counted
             self._recorder.shortcuts["step"] = Shortcut(self._quick.begins, self._quick.ended)
             self._recorder.shortcuts["reset"] = Shortcut(partial(self.call_begins, "reset"), self.call_ended)
@@ -168,6 +172,9 @@ class RolloutWatch(Collector):
     def has_just_seen_a_call(self) -> bool:
         return self._policy.has_just_seen_a_call()
 
+    def actor_calls(self) -> None:
+        self._guard.call(self.job, self._inner_envs.note_actor)
+
     def actor_stepped(self, envs: int, result: Any) -> None:
         # A vector may step its environments on a pool of threads, and has then counted them itself.
         is_part_of_a_vector = self._quick.is_in_a_step or self._call is not None
@@ -242,6 +249,7 @@ class RolloutWatch(Collector):
         """Return its size."""
         if len(self._known) >= _MOST_KNOWN:
             self._known.clear()
+        self._inner_envs.note_env(env)
         size = envs_in(env)
         self._known[id(env)] = _Known(weakref.ref(env), size, self._watch.marks)
         return size
@@ -252,6 +260,8 @@ class RolloutWatch(Collector):
         clues.env_library, clues.envs = library_of_environment(env), envs
         calls_between = self._step_calls - self._looked_at
         self._looked_at = self._step_calls
+        if self._step_calls >= _LEAST_CALLS_TO_UNHOOK:
+            self._inner_envs.unhook_if_unneeded()
         if envs > 1 and self._step_calls >= _LEAST_CALLS_FOR_CPU_TIME:
             earlier_s, self._workers_cpu_s = self._workers_cpu_s, children_cpu_seconds()
             if earlier_s is not None:
