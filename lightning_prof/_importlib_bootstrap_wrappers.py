@@ -58,6 +58,7 @@ def with_shortcut(function: Function, watched: Function, name: str, thread: Any,
         recorder = None if is_compiling() else thread.recorder
         if recorder is None or not args:
             return watched(*args, **kwargs)
+        recorder.hooked_calls += 1
         if name in recorder.frame.ignores:
             return function(*args, **kwargs)
         shortcut = recorder.shortcuts.get(name)

@@ -30,17 +30,19 @@ def _sending_gradients_off(enter: _Method) -> _Method:
 
     def wrapped(block: object) -> None:
         recorder = None if is_dynamo_compiling() else this_thread.recorder
-        send_directly = None if recorder is None else recorder.send_directly
-        if recorder is not None and BLOCKS in recorder.frame.ignores:
-            enter(block)
-        elif recorder is None or send_directly is None:
-            general_way(block)
-        else:
-            if is_grad_enabled():
-                recorder.is_block_skipped = recorder.quiet_gap == recorder.last
-                if not recorder.is_block_skipped:
-                    send_directly("gradients_off", sys._getframe(1))
-            enter(block)
+        if recorder is None:
+            return general_way(block)
+        recorder.hooked_calls += 1
+        if BLOCKS in recorder.frame.ignores:
+            return enter(block)
+        send_directly = recorder.send_directly
+        if send_directly is None:
+            return general_way(block)
+        if is_grad_enabled():
+            recorder.is_block_skipped = recorder.quiet_gap == recorder.last
+            if not recorder.is_block_skipped:
+                send_directly("gradients_off", sys._getframe(1))
+        return enter(block)
 
     return wrapped
 
@@ -54,16 +56,18 @@ def _sending_gradients_on(leave: _Method) -> _Method:
 
     def wrapped(block: object, exc_type: object, exc_value: object, traceback: object) -> None:
         recorder = None if is_dynamo_compiling() else this_thread.recorder
-        send_directly = None if recorder is None else recorder.send_directly
-        if recorder is not None and BLOCKS in recorder.frame.ignores:
-            leave(block, exc_type, exc_value, traceback)
-        elif recorder is None or send_directly is None:
-            general_way(block, exc_type, exc_value, traceback)
-        else:
-            leave(block, exc_type, exc_value, traceback)
-            is_skipped = recorder.is_block_skipped and recorder.quiet_gap == recorder.last
-            if not is_skipped and is_grad_enabled():
-                send_directly("gradients_on")
+        if recorder is None:
+            return general_way(block, exc_type, exc_value, traceback)
+        recorder.hooked_calls += 1
+        if BLOCKS in recorder.frame.ignores or (recorder.is_block_skipped and recorder.quiet_gap == recorder.last):
+            return leave(block, exc_type, exc_value, traceback)
+        send_directly = recorder.send_directly
+        if send_directly is None:
+            return general_way(block, exc_type, exc_value, traceback)
+        leave(block, exc_type, exc_value, traceback)
+        if is_grad_enabled():
+            send_directly("gradients_on")
+        return None
 
     return wrapped
 

@@ -94,6 +94,7 @@ class Recorder:
         # The shortcut for the events of blocks and updates. Read it only once, as another thread may take it away.
         self.send_directly: Callable[..., None] | None = None
         self.budget = Budget(clock)
+        self.hooked_calls = 0  # through the wrappers that every step calls, which are too brief to time
         self.phase_samples: deque[PhaseSample] = deque(maxlen=MAX_PHASE_SAMPLES)
         self.counters: Counters | None = None  # these two are set while a run records
         self.env_watch: EnvWatch | None = None
