@@ -24,8 +24,9 @@ _RUNS_A_GRAPH = re.compile(
 )
 _SYNCS = ("item", "cpu", "tolist", "synchronize", "float", "int", "bool", "__format__", "__repr__", "__contains__")
 _COPIES = ("to", "cuda", "copy_", "type_as", "tensor", "as_tensor")
-_KIND_OF_FILE: dict[Kind, str] = {
-    "compile": r"torch/_dynamo/(symbolic_convert|output_graph|guards)|torch/_inductor/compile_fx",
+# Each is searched for in `path:function`. Dynamo's guards are not here, since they also run at each compiled call.
+_KIND_OF_FRAME: dict[Kind, str] = {
+    "compile": r"torch/_dynamo/(convert_frame\.py:_compile$|symbolic_convert|output_graph)|torch/_inductor/compile_fx",
     "import": r"^<frozen importlib",
     "anomaly": r"torch/fx/traceback",
     "collective": r"torch/distributed/(distributed_c10d|c10d_logger|rendezvous)",
@@ -44,11 +45,11 @@ _CONVERSIONS = ("tensor", "as_tensor", "from_numpy", "Tensor", "FloatTensor", "L
 
 
 @lru_cache(4096)
-def kind_of_file(file: str) -> Kind | None:
-    """The kind of all that happens below a frame of this file, if the file decides that."""
+def kind_of_frame(file: str, function: str) -> Kind | None:
+    """The kind of all that happens below a frame, if the frame decides that."""
     path = file.replace("\\", "/")
-    for kind, pattern in _KIND_OF_FILE.items():
-        if re.search(pattern, path):
+    for kind, pattern in _KIND_OF_FRAME.items():
+        if re.search(pattern, f"{path}:{function}"):
             return kind
     return None
 

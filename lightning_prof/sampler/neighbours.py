@@ -10,7 +10,7 @@ from typing import NamedTuple
 from lightning_prof._origins import library_of
 from lightning_prof._threads import own_threads
 from lightning_prof.hardware.threads import cpu_seconds
-from lightning_prof.sampler.kinds import kind_of_file
+from lightning_prof.sampler.kinds import kind_of_frame
 from lightning_prof.sampler.stacks import Stack, read_stack
 
 _ACTIVE_WITHIN_S = 2.0
@@ -38,7 +38,8 @@ def _runs_users_code(stack: Stack) -> bool:
 
 def _is_telling(stack: Stack) -> bool:
     """Inductor compiles a backward graph only when it is first run."""
-    return _runs_users_code(stack) or any(kind_of_file(code.co_filename) == "compile" for code in stack.codes)
+    is_compiling = any(kind_of_frame(code.co_filename, code.co_name) == "compile" for code in stack.codes)
+    return is_compiling or _runs_users_code(stack)
 
 
 def autograds_stack() -> Stack | None:

@@ -21,7 +21,7 @@ from lightning_prof.sampler.kinds import (
     Region,
     contact_of_call,
     kind_of_call,
-    kind_of_file,
+    kind_of_frame,
     may_call_a_sync,
     region_of,
     runs_in_a_gradient_hook,
@@ -86,18 +86,18 @@ class SiteReader:
 
     def _site(self, stack: Stack, frames: list[_Frame], user_paths: tuple[str, ...]) -> Site:
         """The site of `frames`, which come innermost first."""
-        inner, file_kind = _deciding_file(frames)
-        is_setting_up = file_kind in ("import", "compile")  # its bytecode is long, and would tell nothing
+        inner, decided_kind = _deciding_frame(frames)
+        is_setting_up = decided_kind in ("import", "compile")  # its bytecode is long, and would tell nothing
         native_call = None
         if not is_setting_up:
             frames, native_call = _at_work(stack, frames)
-            inner, file_kind = _deciding_file(frames)
+            inner, decided_kind = _deciding_frame(frames)
         index = _blamed(frames[inner:], user_paths)
         if index is not None:
             index += inner
         below = [frame.function for frame in reversed(frames[:index])]
 
-        kind = file_kind or kind_of_call(below, native_call, stack.module)
+        kind = decided_kind or kind_of_call(below, native_call, stack.module)
         if (
             kind == "tensor"
             and index is not None
@@ -120,7 +120,7 @@ class SiteReader:
         contact = None
         if not is_setting_up:
             contact = contact_of_call(below, native_call or _call_in_a_library(stack, frames[0]))
-        region = None if file_kind else region_of([frame.function for frame in frames])
+        region = None if decided_kind else region_of([frame.function for frame in frames])
         if index is None:
             return Site(kind, call=call, frames=tuple(shown), contact=contact, region=region)
         blamed = frames[index]
@@ -134,13 +134,13 @@ class SiteReader:
         return Site(kind, blamed.place, call, _loops_around(users), in_forward, tuple(shown), contact, fetching, region)
 
 
-def _deciding_file(frames: Sequence[_Frame]) -> tuple[int, Kind | None]:
-    """The outermost frame whose file decides the kind of all that is below it, and that kind.
+def _deciding_frame(frames: Sequence[_Frame]) -> tuple[int, Kind | None]:
+    """The outermost frame that decides the kind of all that is below it, and that kind.
 
     What a module does as it is imported, or the compiler as it compiles, is the cost of the line that began it.
     """
     for position in reversed(range(len(frames))):
-        kind = kind_of_file(frames[position].function.file)
+        kind = kind_of_frame(frames[position].function.file, frames[position].function.name)
         if kind is not None:
             return position, kind
     return 0, None

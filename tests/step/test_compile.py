@@ -2,6 +2,7 @@
 
 import sys
 import traceback
+from statistics import fmean
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from lightning_prof.analysis.findings import find
 from lightning_prof.render.tables import compile_table
 from lightning_prof.render.wording.steps import step_facts
 from lightning_prof.sampler.bytecode import Function
-from lightning_prof.sampler.kinds import region_of
+from lightning_prof.sampler.kinds import kind_of_frame, region_of
 from tests.step.programs import kinds, line_of, train, train_layer
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("own_compiler")]
@@ -118,3 +119,50 @@ def test_recompiling_up_to_the_limit():
     assert (eager.place.function, eager.hit_limit, ".name == " in eager.reason) == ("guarded", True, True)
     [finding] = [finding for finding in with_samples(report, 0.7, 0.04) if finding.kind == "graph_break"]
     assert ("limit" in finding.evidence, "That text changes" in finding.advice) == (True, True)
+
+
+def breaking_in_each_block(rows):
+    for length in range(12):
+        rows = named_block(rows, "b" * length)
+    return LAYER(rows)
+
+
+def named_block(rows, name):
+    rows = rows.sin()
+    if rows.isnan().any():
+        raise ValueError(name)
+    return rows + len(name)
+
+
+@pytest.mark.usefixtures("clock")
+@pytest.mark.parametrize("function", [guarded, breaking_in_each_block])
+def test_a_function_at_the_limit_is_a_finding_wherever_its_time_matters(function):
+    report = run(function, each_step=lambda step: setattr(Counter, "name", "x" * step))
+    assert any(eager.hit_limit for eager in report.compile.eager_functions)
+    report.recompiles = []  # as when the limit is reached in warm-up
+    assert [finding.kind for finding in with_samples(report, 0.2, 0.54)] == ["graph_break"]
+    assert with_samples(report, 0.02, 0.72) == []
+    report.steps.count = 5000  # the steps of a small model
+    assert [finding.kind for finding in with_samples(report, 0.6, 0.14)] == ["graph_break"]
+
+
+def test_guards_are_compilation_while_they_are_built_and_not_when_they_run():
+    kinds_of_guards = []
+
+    def note_kind(frame, event, argument):
+        if event == "call" and frame.f_code.co_filename.endswith("_dynamo/guards.py"):
+            codes = [caller.f_code for caller, _ in traceback.walk_stack(frame)]
+            kinds_of_guards.append(any(kind_of_frame(code.co_filename, code.co_name) == "compile" for code in codes))
+
+    compiled, answers = torch.compile(whole, backend="aot_eager"), []
+    for _ in range(2):
+        sys.setprofile(note_kind)
+        try:
+            compiled(torch.ones(2, 4))
+        finally:
+            sys.setprofile(None)
+        answers.append(kinds_of_guards[:])
+        kinds_of_guards.clear()
+    assert fmean(answers[0]) > 0.9
+    assert answers[1]
+    assert not any(answers[1])

@@ -77,13 +77,15 @@ def graph_break(account: Account) -> Iterator[Finding]:
         return
     share = clues.uncompiled_s / (clues.uncompiled_s + clues.in_graphs_s)
     forward = account.report.phases.get("gradient/forward")
-    if share < thresholds.MUCH_UNCOMPILED or forward is None:
+    # A break may be harmless, but nobody means a function to be compiled again and again and then run eagerly.
+    has_hit_limit = any(function.hit_limit for function in compiled.eager_functions)
+    if forward is None or (share < thresholds.MUCH_UNCOMPILED and not has_hit_limit):
         return
     # What is not compiled in forward is not in backward either.
     costs = Costs(arithmetic(account) + launch_costs(account))
     seconds = costs.seconds * clues.uncompiled_s / max(forward.total_s, clues.uncompiled_s)
     in_vain_s = sum(function.seconds for function in compiled.eager_functions if function.hit_limit)
-    if not account.takes(seconds, thresholds.LEAST_SHARE) or not account.matters(seconds + in_vain_s, account.steps):
+    if not account.takes(seconds, thresholds.LEAST_SHARE) or not account.matters(seconds + in_vain_s):
         return
     if clues.uncompiled_s < thresholds.LEAST_SECONDS_PER_CALL * account.steps and not compiled.eager_functions:
         return  # so much goes into entering any compiled function
