@@ -29,7 +29,8 @@ TINY_VALIDATION_BATCH = 8
 
 # A line that explains less of a cost is one of many, and to name it would mislead.
 LEAST_SHARE_OF_A_COST = 0.15
-# A tiny model's step can be made mostly of one brief line. Such a line needs this time per step, and this share.
+# A tiny model's step can be made mostly of one brief line. Such a line needs this time per step and, unless it is a
+# loop over elements, this share.
 BRIEF_LINE_SECONDS = 0.0005
 BRIEF_LINE_SHARE = 1 / 3
 # Once these are mended the run is another, and should be profiled again.

@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from functools import partial
 from importlib import import_module
 from typing import NoReturn
 
@@ -13,6 +14,7 @@ from lightning_prof._imports import own_imports
 from lightning_prof._printing import say
 from lightning_prof._secrets import masked_text
 from lightning_prof._units import printable
+from lightning_prof.hooks.script import print_from_the_script
 
 # Each is a module beside this one, with `add_arguments(parser)` and `run(arguments)`. Only the one in use is imported.
 COMMANDS = {
@@ -71,6 +73,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     callers_main = sys.modules["__main__"]
     try:
         return int(result())
+    except (Exception, KeyboardInterrupt):
+        if argv is None:  # Python is about to print it
+            sys.excepthook = partial(print_from_the_script, sys.excepthook)
+        raise
     finally:
         if argv is not None:  # a whole process keeps the script as its `__main__`, for threads and `atexit`
             sys.modules["__main__"] = callers_main

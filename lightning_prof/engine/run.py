@@ -71,6 +71,7 @@ class Run:
         self._finished = self._has_stopped = self.is_discarded = self.has_claimed = False
         self.makes_page = True
         self._collected_before = interlude.end() if loop.stage == "fit" else None
+        self._earlier_collection_calls = 0
         self._times_when_published: Report | None = None
 
         self._dispatcher = Dispatcher(guard)
@@ -147,6 +148,7 @@ class Run:
         """It and the whole of this fit are one round."""
         recorder = self.timeline.recorder
         recorder.add_earlier_time(collection.phases)
+        self._earlier_collection_calls = recorder.tree.collection_calls()
         self.timeline.iteration_unit = "round"
         if recorder.counters is not None:
             recorder.counters.go_on_from(collection.counters)
@@ -164,8 +166,7 @@ class Run:
     @property
     def has_collected(self) -> bool:
         """Whether it has had a rollout of its own, after its start."""
-        before = self._collected_before.phases.values() if self._collected_before else ()
-        return self.timeline.recorder.tree.collection_calls() > sum(calls for _, calls in before)
+        return self.timeline.recorder.tree.collection_calls() > self._earlier_collection_calls
 
     def position(self) -> Position:
         """Where the run is now."""

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from importlib.machinery import PathFinder, SourceFileLoader
 from importlib.util import find_spec
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, TracebackType
 from typing import Any
 
 from lightning_prof._errors import InputError, did_you_mean
@@ -47,7 +47,9 @@ class Script:
 
     def execute(self, file: str, edit: Callable[[ast.Module], object] = lambda tree: None) -> None:
         """Run the script, once it has the process. `edit` may change its syntax tree first."""
-        tree = ast.parse(Path(file).read_bytes(), file)
+        # Unlike `ast.parse`, this adds no frame to the traceback of a syntax error.
+        tree = compile(Path(file).read_bytes(), file, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
+        assert isinstance(tree, ast.Module)
         edit(tree)
         code = compile(tree, file, "exec", dont_inherit=True)
         del tree  # or it would take memory for as long as the script runs
@@ -66,6 +68,18 @@ class Script:
             names.update(__spec__=spec, __loader__=spec.loader, __package__=spec.parent, __cached__=spec.cached)
             sys.argv[0] = file
         return names
+
+
+def print_from_the_script(
+    excepthook: Callable[..., object], kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+) -> None:
+    """Pass an error on to `excepthook` as Python would have, without the frames that have started the script."""
+    entry = traceback
+    while entry is not None and entry.tb_frame.f_code is not Script.execute.__code__:
+        entry = entry.tb_next
+    if entry is not None:
+        traceback = entry.tb_next
+    excepthook(kind, error.with_traceback(traceback), traceback)
 
 
 def _source_of_module(name: str) -> str:

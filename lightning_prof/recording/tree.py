@@ -8,7 +8,7 @@ from operator import add, attrgetter
 from typing import Protocol
 
 from lightning_prof._errors import Guard
-from lightning_prof._phases import EVALUATION, OWN_WORK, TOP_LEVEL, is_collection, outside_steps, top_of
+from lightning_prof._phases import EVALUATION, OWN_WORK, TOP_LEVEL, is_collection, leaf_of, outside_steps, top_of
 from lightning_prof._secrets import masked_text
 
 MAX_PHASES = 512
@@ -81,6 +81,7 @@ class PhaseTree:
         return {node.path: totals[node.index] for node in nodes}
 
     def collection_calls(self) -> int:
+        """They leave out the policy's, so that a rollout is as long whether it explores at random or not."""
         return sum(map(_calls_of, self._collecting))
 
     def calls(self) -> list[int]:
@@ -92,7 +93,7 @@ class PhaseTree:
         self.in_collection.append(is_collection(path))
         self.by_path[path] = Node(path, len(self.nodes), parent)
         self.nodes.append(self.by_path[path])
-        if is_collection(path):
+        if is_collection(path) and leaf_of(path) != "policy":
             self._collecting.append(self.by_path[path])
 
     def _warn_of_limit(self, name: str, parent: Node) -> None:

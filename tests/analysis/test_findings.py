@@ -205,6 +205,20 @@ def test_a_brief_line_is_hot_only_as_a_large_part_of_the_step(line_ms, step_ms, 
     assert [finding.kind for finding in find(report)] == ["hot_line"] * is_hot
 
 
+@pytest.mark.parametrize(("line_ms", "step_ms", "is_hot"), [(0.8, 3, True), (0.8, 10, False), (0.4, 3, False)])
+def test_a_brief_loop_over_elements_needs_only_the_usual_share(line_ms, step_ms, is_hot):
+    steps, loop = 10_000, Place("train.py", 6, "step")
+    seconds = steps * line_ms * MS
+    report = Report(
+        steps=Steps(count=steps),
+        phases={"gradient": Phase(steps, total_s=steps * step_ms * MS)},
+        lines=[Line(Place("train.py", 7, "step"), "gradient/forward", seconds=seconds, loop=loop, python_s=seconds)],
+    )
+    assert find(report) == []  # a library's loop, or one of few passes
+    report.internal["clues.element_loops"] = "train.py:6"
+    assert [finding.kind for finding in find(report)] == ["hot_line"] * is_hot
+
+
 @pytest.mark.slow
 def test_a_long_run_of_sub_millisecond_steps_is_quiet(monkeypatch):
     monkeypatch.setattr(engine, "clock", lambda: CLOCK.now / 40)

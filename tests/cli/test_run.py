@@ -46,6 +46,26 @@ def test_arguments_and_exit_status_pass_through(capsys):
     assert [(one.tool, one.first_step, one.steps) for one in captures] == [("TraceCapture", 1, 2), ("NVTXWindow", 1, 2)]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "source",
+    [
+        "def fail():\n    {}['key']\n\nfail()",
+        "def fail(:\n    pass",
+        "raise KeyboardInterrupt",
+        "import sys, traceback\nsys.excepthook = lambda *error: traceback.print_tb(error[2])\n1 / 0",
+    ],
+    ids=["an error", "bad syntax", "Ctrl-C", "a hook of its own"],
+)
+def test_a_scripts_traceback_is_as_under_python(source):
+    script = Path("train.py").absolute()
+    script.write_text(source)
+    bare = python(script, status=None, cold=True)
+    watched = python("-m", "lightning_prof", "run", script, status=None, cold=True)
+    assert "train.py" in bare.stderr
+    assert (watched.returncode, watched.stderr) == (bare.returncode, bare.stderr)
+
+
 def test_a_script_with_its_own_suite_gets_no_second():
     run("--dirpath", "out", callbacks="__import__('lightning_prof').ProfilerSuite(warmup_steps=1, dirpath='x'), ")
     assert (Report.load("out").steps.warmup, Report.load("out").warnings) == (1, [])

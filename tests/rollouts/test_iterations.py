@@ -1,6 +1,7 @@
 """Where rollouts and updates alternate, one round of both is the unit."""
 
 import gzip
+from itertools import count
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ import lightning_prof
 from lightning_prof import CallGraph, TraceCapture, phase
 from lightning_prof.collectors.captures import rounds
 from tests.plain.toys import parts, train
-from tests.rollouts.test_environments import in_a_hook, make_env, play
+from tests.rollouts.test_environments import Policy, Walk, in_a_hook, make_env, play
 from tests.toys import assert_sound, loader, logged_rows, ms, one_warning, own_ms, profile, spend
 
 pytestmark = [
@@ -122,6 +123,37 @@ def test_a_target_network_after_each_environment_step_stays_in_the_step():
     env.reset()
     report = alternate(lambda: env.step(0), updates=1, iterations=9, between=advantages)
     assert (report.steps.min_s, report.steps.samples_per_step) == (ms(UPDATE_MS + 104), 6)
+
+
+@pytest.mark.parametrize("acts_from", [0, 45], ids=["always acting", "exploring at first"])
+def test_the_policys_calls_do_not_make_a_rollout_long(acts_from):
+    env, policy, steps = Walk(), Policy(), count()
+    env.reset()
+
+    def ten_steps():
+        for _ in range(10):
+            if next(steps) >= acts_from:
+                with torch.no_grad():
+                    policy(torch.zeros(4))
+            env.step(0)
+
+    report = alternate(ten_steps, updates=1, iterations=12, between=advantages)
+    assert (report.steps.min_s, report.steps.max_s) == (ms(UPDATE_MS + 104), ms(UPDATE_MS + 104))
+
+
+@pytest.mark.parametrize("delay", [2, 3])
+def test_an_actors_delayed_updates_share_the_critics_batch(delay):
+    (critic, of_critic), (actor, of_actor), env = parts(), parts(), Walk()
+    with lightning_prof.profile([critic, actor], [of_critic, of_actor]) as run:
+        env.reset()
+        for step in range(24):
+            env.step(0)
+            critic(BATCH).backward()
+            of_critic.step()
+            for _ in range(delay if step % delay == 0 else 0):
+                actor(BATCH).backward()
+                of_actor.step()
+    assert run.report.steps.samples_per_step == 6
 
 
 def samples_of(update):

@@ -293,6 +293,16 @@ def test_a_loop_is_the_models_if_its_layers_are_in_a_loop_within_it():
     assert judge({indexing: short, layers: Tally(1.0)})[indexing].kind == "arithmetic"
 
 
+@pytest.mark.parametrize(
+    ("also_in", "kind"),
+    [("other", "python"), ("rollout/policy", "python"), ("gradient/data", "arithmetic"), ("rollout", "arithmetic")],
+)
+def test_a_loop_is_the_runs_only_if_a_phase_begins_inside_it(also_in, kind):
+    loop, line = Place("model.py", 1, "project"), Place("model.py", 2, "project")
+    keys = [Key(path, "main", Site("tensor", line, loops=(loop,))) for path in ("gradient/forward", also_in)]
+    assert judge({key: Tally(1.0, probed=10, python=10) for key in keys})[keys[0]].kind == kind
+
+
 def test_a_long_pause_that_ends_at_a_layer_is_not_launching():
     tally, phase = Tally(), "gradient/forward"
     tally.add(0.1, 0, 0.0, "python")

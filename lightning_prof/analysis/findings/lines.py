@@ -10,7 +10,7 @@ from lightning_prof.analysis.account.costs import Account, Costs
 from lightning_prof.analysis.account.doubt import doubt_of_a_line
 from lightning_prof.analysis.account.hotspots import Hotspot, hotspot_of, hotspots, place_of
 from lightning_prof.analysis.account.slowdown import find_slowdown
-from lightning_prof.analysis.findings.remedies import is_a_slow_call, line_advice
+from lightning_prof.analysis.findings.remedies import is_a_loop_over_elements, is_a_slow_call, line_advice
 from lightning_prof.analysis.findings.wording import blame, name_of, sentences, what_it_does
 from lightning_prof.report.clues import Clues
 from lightning_prof.report.findings import Change, Finding
@@ -58,12 +58,13 @@ def _line_matters(account: Account, hotspot: Hotspot) -> bool:
     everywhere = account.unclaimed().at(hotspot.place).caused_by("work").where(lambda cost: cost.kind == "python")
     seconds = max(hotspot.seconds, min(everywhere.seconds, 2 * hotspot.seconds))
     doubt = doubt_of_a_line(account.report, hotspot.line.phase, seconds)
-    least_for_a_brief_line_s = max(
-        thresholds.LEAST_SECONDS,
-        thresholds.BRIEF_LINE_SECONDS * account.steps,
-        thresholds.BRIEF_LINE_SHARE * account.total_s,
-    )
-    return seconds >= least_for_a_brief_line_s or account.matters(seconds, account.steps, doubt)
+    if account.matters(seconds, account.steps, doubt):
+        return True
+    if seconds < max(thresholds.LEAST_SECONDS, thresholds.BRIEF_LINE_SECONDS * account.steps):
+        return False
+    if is_a_loop_over_elements(account.report, hotspot):  # it is the user's own, and no overhead of a library
+        return account.matters(seconds, doubt=doubt)
+    return seconds >= thresholds.BRIEF_LINE_SHARE * account.total_s
 
 
 def _hot_line_finding(account: Account, hotspot: Hotspot) -> Finding:

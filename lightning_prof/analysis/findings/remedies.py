@@ -265,10 +265,14 @@ def specific_advice(report: Report, hotspot: Hotspot | None) -> str:
     remedy = remedy_for(report, line)
     if remedy is not None:
         return remedy.text
+    return VECTORISE if is_a_loop_over_elements(report, hotspot) else ""
+
+
+def is_a_loop_over_elements(report: Report, hotspot: Hotspot) -> bool:
+    """Whether it is a loop of the user's that an operation on arrays could replace."""
+    line = hotspot.line
     has_many_passes = line.loop is not None and Clues.of(report).is_element_loop(line.loop)
-    if has_many_passes and hotspot.is_loop and _ON_ELEMENTS.match(line.call or ""):
-        return VECTORISE
-    return ""
+    return has_many_passes and hotspot.is_loop and _ON_ELEMENTS.match(line.call or "") is not None
 
 
 def line_advice(report: Report, hotspot: Hotspot) -> str:

@@ -14,6 +14,8 @@ from lightning_prof.collectors.lines.tally import Key, Tally, total
 from lightning_prof.report.lines import Place
 
 _UPDATE = ("gradient/backward", "gradient/optimizer", "gradient/clip")
+# One piece of code can be in several of these, as a network is that both acts and learns. So they show no boundary.
+_AROUND_THE_MODEL = ("forward", "policy", "other")
 
 
 class Judgement(NamedTuple):
@@ -59,7 +61,8 @@ def _loops_of_the_run(tallies: Mapping[Key, Tally]) -> set[Place]:
     for key in tallies:
         for loop in key.site.loops:
             if is_steady(key.phase):
-                phases[loop].add(leaf_of(key.phase))
+                name = leaf_of(key.phase)
+                phases[loop].add("forward" if name in _AROUND_THE_MODEL else name)
     in_updates = {loop for key in tallies if key.phase.startswith(_UPDATE) for loop in key.site.loops}
     return in_updates | {loop for loop, names in phases.items() if len(names) > 1}
 

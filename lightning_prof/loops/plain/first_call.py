@@ -14,6 +14,7 @@ from torch.compiler import is_dynamo_compiling
 
 from lightning_prof._origins import PROFILER, library_of
 from lightning_prof._phases import GENERATE
+from lightning_prof.collectors.rollouts.gaps import LONG_ROLLOUT
 from lightning_prof.collectors.rollouts.policy import batch_of
 from lightning_prof.hooks.dynamo import uses_compile
 from lightning_prof.hooks.module_calls import ModuleCallHook, is_inside_a_forward_pass
@@ -22,8 +23,6 @@ from lightning_prof.recording.ledger import Span
 from lightning_prof.recording.marks import this_thread
 from lightning_prof.recording.timeline import Timeline
 
-# What follows a rollout of a few calls in every step, as in SAC, is the update's own sampling and targets.
-_CALLS_OF_A_LONG_ROLLOUT = 16
 _MOST_MODULES = 64
 _MOST_CALLS = 256
 
@@ -104,9 +103,12 @@ class FirstCallWatch:
         return calls == self._calls or self._is_part_of_the_step(calls)
 
     def _is_part_of_the_step(self, calls: int) -> bool:
-        """Whether the rollout up to so many calls is a short one, and the step before had one too."""
+        """Whether the rollout up to so many calls is a short one, and the step before had one too.
+
+        What follows it is then the update's own sampling and targets, as in DQN and SAC.
+        """
         is_in_each_step = self._collected_at is not None and self._timeline.steps_done - self._collected_at <= 1
-        is_short = calls - self._calls_before_update < _CALLS_OF_A_LONG_ROLLOUT
+        is_short = calls - self._calls_before_update < LONG_ROLLOUT
         return is_in_each_step and is_short and GENERATE not in self._recorder.tree.by_path
 
     def passes_over(self, span: Span) -> bool:
@@ -151,8 +153,9 @@ class FirstCallWatch:
             self._looked_into.add(id(module))
             self._is_recurrent |= any(isinstance(layer, nn.RNNBase | nn.RNNCellBase) for layer in module.modules())
         if self._tracker.step.backwards:
-            # Gradients accumulate. Any other call, as of an actor after its critic, shares the batch.
-            self._batch = batch if site == self._site else self._batch
+            # Any other call shares the batch, as an actor's does after its critic, or in a second update of its own.
+            is_accumulating = site == self._site and not self._tracker.step.updates
+            self._batch = batch if is_accumulating else self._batch
             self._hook.remove()
             return
         if not self._batch or (site == self._usual_site and site != self._site):
@@ -186,7 +189,7 @@ class FirstCallWatch:
         calls, self._calls_before_update = self._calls - self._calls_before_update, self._calls
         is_unseen = self._policy.has_acted and not (self._batch or self._policy.latest or tracker.step.backwards)
         self._collected_at, self._policy.has_acted = self._timeline.steps_done, False
-        if is_unseen and calls >= _CALLS_OF_A_LONG_ROLLOUT:
+        if is_unseen and calls >= LONG_ROLLOUT:
             tracker.next_step()
 
     def backward_begins(self) -> None:
