@@ -31,6 +31,12 @@ def episodes_ended(result: Any) -> int | None:
     return int(np.count_nonzero(np.logical_or(np.asarray(first), np.asarray(last))))
 
 
+def is_truncated(result: Any) -> bool:
+    """Whether it is a single environment's, and says so. The result must have flags."""
+    flags = result[_FLAGS]
+    return len(flags) == 2 and type(flags[1]) in _BOOLEANS and bool(flags[1])
+
+
 def envs_in_result(result: Any) -> int:
     """There is a flag for each environment."""
     flags = result[_FLAGS] if isinstance(result, tuple) else ()

@@ -292,6 +292,39 @@ def test_sampling_keeps_the_counts_and_the_shares(loop):
             assert sampled.phases[path].calls == exact.phases[path].calls, path
 
 
+class Endless(Corridor):
+    """Its step says `truncated` from the 30th on, and `terminated` at the 45th."""
+
+    def reset(self, *, seed=None, options=None):
+        self.steps = 0
+        return super().reset()
+
+    def step(self, action):
+        self.steps += 1
+        return super().step(action)[0], 1.0, self.steps == 45, self.steps >= 30, {}
+
+
+@pytest.mark.parametrize("time_every_step", [False, True])
+@pytest.mark.parametrize("make", [Endless, lambda: gymnasium.wrappers.TimeLimit(Corridor((45,)), 30)])
+def test_an_episode_that_is_played_past_its_time_limit_counts_once(make, time_every_step):
+    report = run(partial(fixed_rollouts, kind=make, rounds=45), time_every_step=time_every_step)
+    assert report.counts["episodes"].total == 64
+
+
+@pytest.mark.parametrize("envs", [1, 3])
+def test_episodes_of_one_step_all_count(envs):
+    def in_turn(agent):
+        bandits = [gymnasium.wrappers.TimeLimit(Corridor(), 1) for _ in range(envs)]
+        for _ in range(200):
+            for env in bandits:
+                env.reset()
+            for env in bandits:
+                agent.act(env)
+        agent.learn()
+
+    assert run(in_turn).counts["episodes"].total == 200 * envs
+
+
 def test_the_policy_of_an_unseen_simulator_is_still_counted_after_an_evaluation():
     def simulating(agent):
         env = Corridor((10**6,))

@@ -16,7 +16,7 @@ from lightning_prof.collectors.rollouts.inner_envs import InnerEnvs
 from lightning_prof.collectors.rollouts.marks import COLLECTING, EVALUATING, Marks, may_file_in
 from lightning_prof.collectors.rollouts.quick_steps import QuickSteps
 from lightning_prof.hardware.host import children_cpu_seconds
-from lightning_prof.hooks.env_results import envs_in_result, episodes_ended
+from lightning_prof.hooks.env_results import envs_in_result, episodes_ended, is_truncated
 from lightning_prof.hooks.environments import ENVIRONMENT_HOOKS, envs_in, library_of_environment, unwrapped
 from lightning_prof.hooks.installer import installed
 from lightning_prof.recording.counters import ENV_STEPS, EPISODES, Counters
@@ -71,7 +71,8 @@ class RolloutWatch(Collector):
         self._round_steps = 0  # the updates' steps, in the round before the open one
         self._known: dict[int, _Known] = {}  # by the id of the environment
         self._inner_envs = InnerEnvs()
-        self._size = 0  # of the environment of the latest call
+        self._size = self._env = 0  # of the environment of the latest call, and its id
+        self._truncated: tuple[int, int] | None = None  # the id and the calls so far, at the latest such step
         self._watch = GapWatch(timeline.recorder, counters, guard, user_paths)
         self._policy, self._gaps = self._watch.policy, self._watch.gaps
         self._quick = QuickSteps(timeline.recorder, counters, self._watch, self, self._known_size)
@@ -125,6 +126,10 @@ class RolloutWatch(Collector):
         outer = self._call
         if outer is not None and (name, outer[0]) != ("reset", "step"):
             return True
+        if name == "reset":
+            self._truncated = None
+        if outer is None:
+            self._env = id(env)
         self._watch.ended = began - spent_s
         try:
             if outer is None:
@@ -210,6 +215,7 @@ class RolloutWatch(Collector):
     def _close_quick_steps(self) -> None:
         if self._quick.is_in_a_step:
             self._call = ("step", self._quick.size, self._watch.marks.calls["step"], None)
+            self._env = self._quick.env or 0
         self._step_calls += self._quick.close()
 
     def _file_what_came_before(self, name: str, env: object) -> None:
@@ -273,11 +279,18 @@ class RolloutWatch(Collector):
         if is_collecting:
             if self._round_began_at != self._timeline.steps_done:
                 self._note_round()
+            if ended and is_truncated(result) and self._goes_on_past_the_limit():
+                ended = 0
             self._envs = self._count_step(envs, result, ended)
             self._step_calls += 1
         self._watch.begin(self._gaps.step_ended(self._recorder.last, ended != 0, is_collecting), envs, result)
         if self._recorder.quiet_gap is not None:
             self._quick.open()
+
+    def _goes_on_past_the_limit(self) -> bool:
+        """A loop may ignore `truncated`. Each further step then says so again, though it ends no other episode."""
+        before, self._truncated = self._truncated, (self._env, self._step_calls)
+        return before == (self._env, self._step_calls - 1)
 
     def _count_step(self, envs: int, result: Any, ended: int | None) -> int:
         """Return how many environments took it."""
