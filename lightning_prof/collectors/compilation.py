@@ -6,7 +6,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning_prof._origins import users_frame
 from lightning_prof._secrets import masked_text
@@ -34,6 +34,17 @@ def has_compiled() -> bool:
     return bool(_dynamo("_compilation_metrics"))
 
 
+class LatestRecords(NamedTuple):
+    """How far Dynamo's two lists reach."""
+
+    compilation: object
+    graph_break: object
+
+    @classmethod
+    def now(cls) -> "LatestRecords":
+        return cls(*(next(reversed(_dynamo(name)), None) for name in ("_compilation_metrics", "graph_break_reasons")))
+
+
 @dataclass
 class Compilations(Collector):
     """Dynamo keeps only its latest records, so they are read at least once a second."""
@@ -42,6 +53,7 @@ class Compilations(Collector):
 
     warmup_steps: int
     user_paths: Callable[[], tuple[str, ...]]
+    earlier: LatestRecords  # as start-up began, since a loop with no loader has compiled its model before it is seen
     _compile: Compile = field(default_factory=Compile)
     _recompiles: dict[str, Recompile] = field(default_factory=dict)
     _functions: dict[str, Place] = field(default_factory=dict)  # by Dynamo's number for each
@@ -51,9 +63,7 @@ class Compilations(Collector):
     _reading: threading.RLock = field(default_factory=threading.RLock)
 
     def set_up(self) -> None:
-        """What an earlier run has compiled is not this one's."""
-        self._latest_record = next(reversed(_dynamo("_compilation_metrics")), None)
-        self._latest_break = next(reversed(_dynamo("graph_break_reasons")), None)
+        self._latest_record, self._latest_break = self.earlier
 
     def step_begins(self, step: int) -> None:
         self.in_background()

@@ -21,6 +21,8 @@ from lightning_prof.report.times import Steps
 from lightning_prof.tensors.copies import copy_batch
 from lightning_prof.tensors.flops import FlopCount
 
+_MOST_SPREAD = 2  # between the times of steps that do the same work
+
 
 def _declared_flops(model: Model) -> float | None:
     """The modules' `flops_per_batch`, as Lightning's ThroughputMonitor reads it."""
@@ -63,11 +65,20 @@ class CountedStep:
 
     def per_s(self, steps: Steps) -> float:
         """How many steps of its size the timed steps did in a second."""
+        return self._per_s_by_size(steps) or (1 / steps.mean_s if steps.mean_s else 0.0)
+
+    def stands_for(self, steps: Steps) -> bool:
+        """Where steps have no size, only their times can show that they are alike, as whole episodes are not."""
+        if self._per_s_by_size(steps) or not (steps.min_s and steps.p50_s and steps.p90_s):
+            return True
+        return max(steps.p50_s / steps.min_s, steps.p90_s / steps.p50_s) <= _MOST_SPREAD
+
+    def _per_s_by_size(self, steps: Steps) -> float | None:
         if self.span.tokens and steps.tokens_per_s and not self.tokens.failed:
             return steps.tokens_per_s / self.span.tokens
         if self.span.samples and steps.samples_per_s and not self.samples.failed:
             return steps.samples_per_s / self.span.samples
-        return 1 / steps.mean_s if steps.mean_s else 0.0
+        return None
 
 
 class FlopsOfAStep(NamedTuple):
@@ -131,6 +142,9 @@ class Utilization(Collector):
         steps_per_s = 1 / times.steps.mean_s if times.steps.mean_s else None
         section: Section = {}
         counted = (self.counter and self.counter.flops()) or (self.record and self.record.flops())
+        if flops is None and counted and not counted.step.stands_for(times.steps):
+            reason = "the steps' times differ widely, and they have no samples to scale one step's FLOPs by"
+            return {"unmeasured": {"steps.flops_per_step": reason, "steps.mfu": reason}}
         if flops is None and counted:
             flops = float(counted.total)
             steps_per_s = counted.step.per_s(times.steps) or None

@@ -18,7 +18,7 @@ from lightning_prof.collectors.captures.torch_profiler import ProfilerSlot
 from lightning_prof.collectors.captures.trace import TraceCollector
 from lightning_prof.collectors.captures.window import Artifacts, Window, WindowCollector
 from lightning_prof.collectors.checkpoints import CheckpointContents
-from lightning_prof.collectors.compilation import Compilations
+from lightning_prof.collectors.compilation import Compilations, LatestRecords
 from lightning_prof.collectors.datasets import DatasetWatch
 from lightning_prof.collectors.extra_pass import FirstBatch
 from lightning_prof.collectors.flops import CountedStep, FlopCounter, Utilization
@@ -68,6 +68,7 @@ class Assembly:
     sampler: Sampler
     facts: SystemFacts
     artifacts: Artifacts
+    compiled_before: LatestRecords
 
     def __post_init__(self) -> None:
         self._slot, self._ranges = ProfilerSlot(self.loop.own_profiler), PhaseRanges(self.timeline)
@@ -115,7 +116,7 @@ class Assembly:
         """What the findings need, to name a line or a setting and to give safe advice."""
         config, loop, timeline = self.config, self.loop, self.timeline
         yield GarbageCollections(timeline)
-        yield Compilations(config.warmup_steps, loop.user_paths)
+        yield Compilations(config.warmup_steps, loop.user_paths, self.compiled_before)
         if loop.stage == "fit":
             yield CheckpointedSegments(timeline, self.guard, loop.user_paths)
         if loop.stage == "fit" and loop.ranks.world_size > 1:

@@ -60,7 +60,7 @@ class Run:
         self.guard = guard = standby.guard
         self.report: Report | None = None
         self.began = standby.began
-        self._sampler = standby.sampler
+        self._sampler, self.compiled_before = standby.sampler, standby.compiled_before
         self._began_at = datetime.now(timezone.utc).isoformat(timespec="seconds")
         self.loop = loop
         self._config = config = Config(requested, guard)
@@ -103,7 +103,9 @@ class Run:
             loop.precision_in_use,
         )
         hangs = HangWatch(timeline, self._sampler, loop.user_paths, loop.logger_step, world_size, self.device.is_cuda)
-        assembly = Assembly(config, loop, timeline, self.device, self.guard, self._sampler, facts, output)
+        assembly = Assembly(
+            config, loop, timeline, self.device, self.guard, self._sampler, facts, output, self.compiled_before
+        )
         requested_capture = RequestedCapture(assembly.window_for)
         background = BackgroundThread(partial(self._notify, "in_background"))
         self._publisher = ReportPublisher(self.metrics.trackers, config, facts, timeline, output, self.guard)

@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from lightning_prof._atomic import has_gil
 from lightning_prof._errors import Guard, InputError
+from lightning_prof.collectors.compilation import LatestRecords
 from lightning_prof.engine import interlude
 from lightning_prof.engine.config import Options
 from lightning_prof.recording.marks import this_thread
@@ -26,6 +27,7 @@ class Standby(Recorder):
         super().__init__(lambda: began, Guard(is_silent=True))  # its own times are never read
         interlude.pause()
         self.began = began
+        self.compiled_before = LatestRecords.now()
         self.guard = Guard()
         self.sampler = Sampler(self.guard, entry_functions)
         self._start: Callable[[str | None], Recorder | None] = lambda mark: None

@@ -31,18 +31,20 @@ def _sending_gradients_off(enter: _Method) -> _Method:
     def wrapped(block: object) -> None:
         recorder = None if is_dynamo_compiling() else this_thread.recorder
         if recorder is None:
-            return general_way(block)
+            general_way(block)
+            return
         recorder.hooked_calls += 1
-        if BLOCKS in recorder.frame.ignores:
-            return enter(block)
         send_directly = recorder.send_directly
-        if send_directly is None:
-            return general_way(block)
-        if is_grad_enabled():
-            recorder.is_block_skipped = recorder.quiet_gap == recorder.last
-            if not recorder.is_block_skipped:
-                send_directly("gradients_off", sys._getframe(1))
-        return enter(block)
+        if BLOCKS in recorder.frame.ignores:
+            enter(block)
+        elif send_directly is None:
+            general_way(block)
+        else:
+            if is_grad_enabled():
+                recorder.is_block_skipped = recorder.quiet_gap == recorder.last
+                if not recorder.is_block_skipped:
+                    send_directly("gradients_off", sys._getframe(1))
+            enter(block)
 
     return wrapped
 
@@ -57,17 +59,18 @@ def _sending_gradients_on(leave: _Method) -> _Method:
     def wrapped(block: object, exc_type: object, exc_value: object, traceback: object) -> None:
         recorder = None if is_dynamo_compiling() else this_thread.recorder
         if recorder is None:
-            return general_way(block, exc_type, exc_value, traceback)
+            general_way(block, exc_type, exc_value, traceback)
+            return
         recorder.hooked_calls += 1
-        if BLOCKS in recorder.frame.ignores or (recorder.is_block_skipped and recorder.quiet_gap == recorder.last):
-            return leave(block, exc_type, exc_value, traceback)
         send_directly = recorder.send_directly
-        if send_directly is None:
-            return general_way(block, exc_type, exc_value, traceback)
-        leave(block, exc_type, exc_value, traceback)
-        if is_grad_enabled():
-            send_directly("gradients_on")
-        return None
+        if BLOCKS in recorder.frame.ignores or (recorder.is_block_skipped and recorder.quiet_gap == recorder.last):
+            leave(block, exc_type, exc_value, traceback)
+        elif send_directly is None:
+            general_way(block, exc_type, exc_value, traceback)
+        else:
+            leave(block, exc_type, exc_value, traceback)
+            if is_grad_enabled():
+                send_directly("gradients_on")
 
     return wrapped
 

@@ -63,6 +63,7 @@ class InferenceWatch:
         self._blocks: dict[Hashable, _Block] = {}
         self._block: _Block | None = None  # the one that is open
         self._calls: Counter[int] = Counter()  # by the id of the module
+        self._blocks_ended = 0  # since the first of them
         self._since: float | None = None  # the boundary at the first of them, or at the end of the latest block
         self._found: tuple[_Block | None, Mark] | None = None  # the block that has shown what it is
         self._open: Mark | None = None
@@ -90,6 +91,8 @@ class InferenceWatch:
 
     def block_ended(self) -> None:
         """Gradients are on again. A count goes on, since each of a rollout's calls may have a block of its own."""
+        if self._block is not None:
+            self._blocks_ended += 1
         self._block, self._is_by_name = None, False
         if self._hook.is_set and not self._calls:
             self.stop_counting()
@@ -167,7 +170,7 @@ class InferenceWatch:
         if recorder.env_watch is None or not recorder.env_watch.has_just_seen_a_call():
             recorder.refile_stretch(None)
         self._calls.clear()
-        self._since, self._found = recorder.last, None
+        self._since, self._found, self._blocks_ended = recorder.last, None, 0
 
     def repeated_call(self, module: Any) -> None:
         # An activation has no weights, and may be shared by all layers.
@@ -177,6 +180,7 @@ class InferenceWatch:
             if path == "rollout" or not self._is_in_a_hook():  # a hook's own name says as much as `inference`
                 self._block.steps = 0
                 self._begin_phase(path)
+                self._recorder.current.calls += self._blocks_ended  # their time is the phase's too
 
     def _begin_phase(self, path: str) -> None:
         mark = _mark("validation/forward" if path == "validation" else path)

@@ -70,6 +70,11 @@ def test_repeated_calls_without_gradients_are_no_part_of_the_step(between, expec
     assert report.steps.max_s == ms(STEP_MS - 1)
 
 
+def test_each_block_is_a_call_from_the_first_on():
+    assert run_with(collect).phases["rollout"].calls == 2 * 20
+    assert run_with(evaluate).phases["validation/forward"].calls == 2
+
+
 class TDErrorEvaluator:
     def __call__(self, model):
         Sampler().draw(model)

@@ -2,17 +2,20 @@
 
 import sys
 import traceback
+from pathlib import Path
 from statistics import fmean
 
 import pytest
 import torch
 from torch import nn
 
+from lightning_prof import Report
 from lightning_prof.analysis.findings import find
 from lightning_prof.render.tables import compile_table
 from lightning_prof.render.wording.steps import step_facts
 from lightning_prof.sampler.bytecode import Function
 from lightning_prof.sampler.kinds import kind_of_frame, region_of
+from tests.processes import python
 from tests.step.programs import kinds, line_of, train, train_layer
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("own_compiler")]
@@ -100,6 +103,25 @@ def test_a_stack_shows_whether_it_is_in_a_graph():
     function(torch.ones(2))
     note_region()
     assert regions == ["graph", "uncompiled", None]
+
+
+def test_what_a_script_compiles_before_its_first_backward_pass_is_reported():
+    Path("train.py").write_text(
+        "import torch\n"
+        "layer = torch.nn.Linear(4, 4)\n"
+        "optimizer = torch.optim.SGD(layer.parameters())\n"
+        "@torch.compile(backend='eager')\n"
+        "def loss_of(rows):\n"
+        "    rows = layer(rows)\n"
+        "    print(end='')\n"
+        "    return rows.sin().sum()\n"
+        "for _ in range(5):\n"
+        "    loss_of(torch.ones(2, 4)).backward()\n"
+        "    optimizer.step()\n"
+    )
+    python("-m", "lightning_prof", "run", "train.py")
+    compiled = Report.load("profile").compile
+    assert (compiled.graphs, [found.place.line for found in compiled.graph_breaks]) == (2, [7])
 
 
 class Counter:

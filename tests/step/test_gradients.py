@@ -46,6 +46,14 @@ def undetached_in_turns(pair, step):
     pair.first_optimizer.step()
 
 
+def undetached_and_flattened(pair, step):
+    fake = pair.first(ROWS)  # here
+    flat = fake.view(len(fake), -1)
+    pair.update(pair.second_optimizer, flat)
+    if step % 5 == 4:
+        pair.update(pair.first_optimizer, pair.first(ROWS))
+
+
 def detached(pair, step):
     pair.update(pair.second_optimizer, pair.first(ROWS).detach())
     pair.first_optimizer.zero_grad()
@@ -89,7 +97,7 @@ def unused(report):
     return [slow for slow in report.operators.slow if slow.cause == "unused_gradients"]
 
 
-@pytest.mark.parametrize("function", [undetached, undetached_in_turns])
+@pytest.mark.parametrize("function", [undetached, undetached_in_turns, undetached_and_flattened])
 def test_gradients_that_are_zeroed_before_their_update(function):
     report = trained(function)
     [slow] = report.operators.slow = unused(report)

@@ -14,7 +14,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
-from lightning_prof import ProfilerSuite, TraceCapture, phase
+from lightning_prof import ProfilerSuite, TraceCapture, phase, profile
 from lightning_prof.collectors.operators import collector, tracer
 from lightning_prof.render.tables import line_table
 from lightning_prof.render.wording.notes import gaps
@@ -430,3 +430,21 @@ def test_it_leaves_the_scripts_peak_counter_alone():
     scripts_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     assert train_layer(wide(), torch.ones(4, 384)).operators is not None
     assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss == scripts_peak
+
+
+@pytest.mark.parametrize(
+    ("lengths", "is_known"),
+    [([8] * 12, True), ([8, 9, 10] * 4, True), ([2] * 4 + [30] * 8, False), ([2] * 9 + [30] * 3, False)],
+    ids=["equal", "alike", "soon longer", "a few longer"],
+)
+def test_steps_with_no_samples_have_flops_only_if_they_are_alike(lengths, is_known):
+    layer = nn.Linear(4, 4)
+    optimizer = torch.optim.SGD(layer.parameters())
+    with profile(layer, optimizer) as run:
+        for length in lengths:
+            toys.spend(length)
+            layer(torch.ones(length, 4)).sum().backward()
+            optimizer.step()
+    steps = run.report.steps
+    assert (steps.samples_per_s, steps.flops_per_s is not None) == (None, is_known)
+    assert ("differ widely" in run.report.unmeasured["steps.mfu"]) != is_known

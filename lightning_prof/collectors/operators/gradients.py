@@ -10,6 +10,7 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from lightning_prof._errors import Guard
+from lightning_prof.analysis.operators import names
 from lightning_prof.analysis.operators.calls import NO_SEQUENCE, Operation
 from lightning_prof.collectors.base import NEVER, Collector, Model
 from lightning_prof.collectors.optimizers import parameters_of
@@ -147,6 +148,8 @@ class GradientUse(Collector):
         needless -= needed
         wasted = [operator for numbers, operator in self._operators.items() if numbers <= needless]
         if wasted:
-            last = wasted[-1]  # its result is the one to detach
+            # Its result is the one to detach. A view of that may be taken by a model that does need its gradients.
+            computing = [operator for operator in wasted if operator.operator not in names.VIEWS]
+            last = (computing or wasted)[-1]
             last.backward_s = sum(operator.backward_s for operator in wasted)
             self.slow = [last]

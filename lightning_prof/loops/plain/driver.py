@@ -114,7 +114,9 @@ class PlainDriver:
         self._undo.close()
         self.run.discard()
         self._loop.device = device
-        self._start_run(Standby(self.run.began, self._requested))
+        standby = Standby(self.run.began, self._requested)
+        standby.compiled_before = self.run.compiled_before
+        self._start_run(standby)
 
     def holds_any(self, weights: Iterable[torch.Tensor]) -> bool:
         """Whether any of them is the model's, even if it has not been trained so far."""
