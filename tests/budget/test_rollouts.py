@@ -11,8 +11,11 @@ import pytest
 import torch
 
 from lightning_prof import count, phase, profile
+from lightning_prof.collectors.overhead import Overhead
 from lightning_prof.collectors.rollouts import collector, gap_watch, policy
+from lightning_prof.engine import run as engine
 from lightning_prof.loops.plain import first_call
+from tests.budget.conftest import READING_S
 from tests.toys import CLOCK, assert_sound, full_report, one_warning, spend
 
 
@@ -672,6 +675,23 @@ def test_a_mark_inside_an_environment_is_exact():
     loop = partial(fixed_rollouts, kind=Marked, rounds=10)
     physics = run(loop).phases["rollout/env_step/physics"]
     assert (physics.calls, physics.seconds, physics.margin_s) == (640, pytest.approx(0.128, rel=0.04), None)
+
+
+def test_wrappers_that_only_pass_a_call_on_count_as_overhead(monkeypatch):
+    class WithBlocks(Corridor):
+        def step(self, action):
+            for _ in range(10):
+                with torch.no_grad():
+                    pass
+            return super().step(action)
+
+    def added_s(kind):
+        report = run(partial(fixed_rollouts, kind=kind, rounds=10))
+        return report.overhead_share * report.wall_s
+
+    monkeypatch.setattr(engine, "Overhead", lambda recorder, _, sync: Overhead(recorder, lambda: 0.0, sync))
+    wrapped_calls = 10 * 64 * 10 * 2  # on this clock, each takes as long as the reading that times its trial
+    assert added_s(WithBlocks) - added_s(Corridor) == pytest.approx(wrapped_calls * READING_S, rel=0.1)
 
 
 def test_the_console_says_what_was_sampled(capsys):
