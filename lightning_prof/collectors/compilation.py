@@ -53,17 +53,14 @@ class Compilations(Collector):
 
     warmup_steps: int
     user_paths: Callable[[], tuple[str, ...]]
-    earlier: LatestRecords  # as start-up began, since a loop with no loader has compiled its model before it is seen
+    # At first they are those from before start-up, since a loop with no loader has compiled its model before it is seen
+    _latest_record: object
+    _latest_break: object
     _compile: Compile = field(default_factory=Compile)
     _recompiles: dict[str, Recompile] = field(default_factory=dict)
     _functions: dict[str, Place] = field(default_factory=dict)  # by Dynamo's number for each
     _seconds: dict[Place, float] = field(default_factory=lambda: defaultdict(float))
-    _latest_record: object = None
-    _latest_break: object = None
     _reading: threading.RLock = field(default_factory=threading.RLock)
-
-    def set_up(self) -> None:
-        self._latest_record, self._latest_break = self.earlier
 
     def step_begins(self, step: int) -> None:
         self.in_background()

@@ -142,10 +142,10 @@ class Utilization(Collector):
         steps_per_s = 1 / times.steps.mean_s if times.steps.mean_s else None
         section: Section = {}
         counted = (self.counter and self.counter.flops()) or (self.record and self.record.flops())
-        if flops is None and counted and not counted.step.stands_for(times.steps):
-            reason = "the steps' times differ widely, and they have no samples to scale one step's FLOPs by"
-            return {"unmeasured": {"steps.flops_per_step": reason, "steps.mfu": reason}}
         if flops is None and counted:
+            if not counted.step.stands_for(times.steps):
+                reason = "the steps' times differ widely, and they have no samples to scale one step's FLOPs by"
+                return {"unmeasured": {"steps.flops_per_step": reason, "steps.mfu": reason}}
             flops = float(counted.total)
             steps_per_s = counted.step.per_s(times.steps) or None
             section["steps.uncounted_operators"] = sorted(counted.uncounted)

@@ -116,7 +116,7 @@ class Assembly:
         """What the findings need, to name a line or a setting and to give safe advice."""
         config, loop, timeline = self.config, self.loop, self.timeline
         yield GarbageCollections(timeline)
-        yield Compilations(config.warmup_steps, loop.user_paths, self.compiled_before)
+        yield Compilations(config.warmup_steps, loop.user_paths, *self.compiled_before)
         if loop.stage == "fit":
             yield CheckpointedSegments(timeline, self.guard, loop.user_paths)
         if loop.stage == "fit" and loop.ranks.world_size > 1:

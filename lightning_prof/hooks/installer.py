@@ -203,6 +203,7 @@ def take_off(hooks: Collection[Hook], group: Collection[Hook]) -> None:
 
 
 def put_back(hooks: Iterable[Hook]) -> None:
+    """Attach those that are in use and not attached, where the program has imported their module."""
     for module in dict.fromkeys(hook.module for hook in hooks):
         if sys.modules.get(module) is not None:
             _attach_to_module(module, sys.modules[module])

@@ -38,8 +38,8 @@ class _Known(NamedTuple):
     marks: Marks  # those of its latest call
 
 
-# Its name, the environments that it is for, the phase that was opened for it, and the call that it is inside
-_Call = tuple[str, int, Mark | None, "_Call | None"]
+# Its name, its environment's id and size, the phase that was opened for it, and the call that it is inside
+_Call = tuple[str, int | None, int, Mark | None, "_Call | None"]
 
 
 class RolloutWatch(Collector):
@@ -71,8 +71,8 @@ class RolloutWatch(Collector):
         self._round_steps = 0  # the updates' steps, in the round before the open one
         self._known: dict[int, _Known] = {}  # by the id of the environment
         self._inner_envs = InnerEnvs()
-        self._size = self._env = 0  # of the environment of the latest call, and its id
-        self._truncated: tuple[int, int] | None = None  # the id and the calls so far, at the latest such step
+        self._size = 0  # of the environment of the latest call
+        self._truncated: tuple[int | None, int] | None = None  # the id and the calls so far, at the latest such step
         self._watch = GapWatch(timeline.recorder, counters, guard, user_paths)
         self._policy, self._gaps = self._watch.policy, self._watch.gaps
         self._quick = QuickSteps(timeline.recorder, counters, self._watch, self, self._known_size)
@@ -128,8 +128,6 @@ class RolloutWatch(Collector):
             return True
         if name == "reset":
             self._truncated = None
-        if outer is None:
-            self._env = id(env)
         self._watch.ended = began - spent_s
         try:
             if outer is None:
@@ -139,7 +137,7 @@ class RolloutWatch(Collector):
         mark = self._watch.marks.calls[name] if may_file_in(recorder.frame) else None
         if mark is not None:
             recorder.enter(mark)
-        self._call = (name, self._size, mark, outer)
+        self._call = (name, id(env), self._size, mark, outer)
         budget.spent_s = spent_s + recorder.clock() - began
         return False
 
@@ -150,7 +148,7 @@ class RolloutWatch(Collector):
             self._close_quick_steps()
         if self._call is None:  # a signal handler has raised as the call ended
             return
-        name, envs, mark, outer = self._call
+        name, env_id, envs, mark, outer = self._call
         self._call = outer
         if mark is not None:
             recorder.leave(mark, None, error)
@@ -159,7 +157,7 @@ class RolloutWatch(Collector):
             return
         try:
             if name == "step":
-                self._note_step(envs, result)
+                self._note_step(env_id, envs, result)
             else:  # a reset leaves the gap as it was
                 self._watch.begin(self._watch.is_watching, envs, result)
         except Exception as fault:  # noqa: BLE001 - it becomes a warning
@@ -214,8 +212,7 @@ class RolloutWatch(Collector):
 
     def _close_quick_steps(self) -> None:
         if self._quick.is_in_a_step:
-            self._call = ("step", self._quick.size, self._watch.marks.calls["step"], None)
-            self._env = self._quick.env or 0
+            self._call = ("step", self._quick.env_id, self._quick.size, self._watch.marks.calls["step"], None)
         self._step_calls += self._quick.close()
 
     def _file_what_came_before(self, name: str, env: object) -> None:
@@ -273,13 +270,13 @@ class RolloutWatch(Collector):
             if earlier_s is not None:
                 clues.worker_cpu_s = max(self._workers_cpu_s - earlier_s, 0.0) / calls_between
 
-    def _note_step(self, envs: int, result: Any) -> None:
+    def _note_step(self, env_id: int | None, envs: int, result: Any) -> None:
         """Count it, and choose whether the gap after it is watched."""
         ended, is_collecting = episodes_ended(result), self._watch.is_collecting()
         if is_collecting:
             if self._round_began_at != self._timeline.steps_done:
                 self._note_round()
-            if ended and is_truncated(result) and self._goes_on_past_the_limit():
+            if ended and is_truncated(result) and self._goes_on_past_the_limit(env_id):
                 ended = 0
             self._envs = self._count_step(envs, result, ended)
             self._step_calls += 1
@@ -287,10 +284,10 @@ class RolloutWatch(Collector):
         if self._recorder.quiet_gap is not None:
             self._quick.open()
 
-    def _goes_on_past_the_limit(self) -> bool:
+    def _goes_on_past_the_limit(self, env_id: int | None) -> bool:
         """A loop may ignore `truncated`. Each further step then says so again, though it ends no other episode."""
-        before, self._truncated = self._truncated, (self._env, self._step_calls)
-        return before == (self._env, self._step_calls - 1)
+        before, self._truncated = self._truncated, (env_id, self._step_calls)
+        return before == (env_id, self._step_calls - 1)
 
     def _count_step(self, envs: int, result: Any, ended: int | None) -> int:
         """Return how many environments took it."""

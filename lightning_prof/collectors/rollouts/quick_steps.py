@@ -38,7 +38,7 @@ class QuickSteps:
         self._general, self._size_of = general, size_of
         self.is_open = self.is_in_a_step = False
         self.size = 0  # of the latest step
-        self.env: int | None = None  # the id of its environment
+        self.env_id: int | None = None  # that of its environment
         self._gap: float | None = None  # the boundary at which the open gap began, while it may be ordinary
         self._steps = self._most_steps = 0  # those that have ended, and how many may
         self._between = self._policy = self._step = recorder.frame
@@ -57,7 +57,7 @@ class QuickSteps:
         self._policy = recorder.frame_of(marks.policy) if self._share else self._between
         self._longest_s, self._is_collecting = usual.longest_s, watch.gaps.is_collecting
         self._takes_episode_ends = not watch.gaps.may_end_with_an_episode()
-        self.is_open, self._steps, self.env, self._gap = True, 0, None, recorder.quiet_gap
+        self.is_open, self._steps, self.env_id, self._gap = True, 0, None, recorder.quiet_gap
 
     def close(self) -> int:
         """Leave all as the general way would have. Return how many steps have collected."""
@@ -77,11 +77,11 @@ class QuickSteps:
         since, samples = recorder.last, recorder.phase_samples
         if since != self._gap or recorder.listeners or (samples and samples[-1]["since"] >= since):
             return self._general.call_begins("step", env)
-        if id(env) != self.env:
+        if id(env) != self.env_id:
             size = self._size_of(env)
             if not size:
                 return self._general.call_begins("step", env)
-            self.env, self.size = id(env), size
+            self.env_id, self.size = id(env), size
         now = recorder.clock()
         gap_s, row = now - since, recorder.row
         policy_s = self._share * (gap_s if gap_s < self._longest_s else self._longest_s)
